@@ -1,0 +1,26 @@
+"""What all commands share: `--json`, and errors without tracebacks. Code that runs in a job never imports this."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from cumulus.errors import CumulusError
+
+ERROR_EXIT_CODE = 2
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def run_app(app: typer.Typer) -> None:
+    """Run a command line. Expected failures end as one message on standard error and exit status 2."""
+    try:
+        app(prog_name="cumulus")
+    except (CumulusError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(ERROR_EXIT_CODE)

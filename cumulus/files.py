@@ -1,0 +1,91 @@
+"""Local files that stay whole when their writer is killed, and the format version that each one carries."""
+
+import fcntl
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from cumulus.errors import CumulusError, NewerFormatError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in `folder` survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    """Write `path` so that readers see either all of the old content or all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A sibling, because a rename is atomic only within one filesystem.
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def check_format(found: object, supported: int, where: object) -> None:
+    """Refuse data that has no format version, or a later one than this release reads."""
+    if not isinstance(found, int):
+        raise CumulusError(f"{where} has no format version, so Cumulus did not write it. Move it away.")
+    if found > supported:
+        raise NewerFormatError(
+            f"{where} has format version {found}, and this release reads up to {supported}. Upgrade Cumulus."
+        )
+
+
+def encode_record(fields: Mapping[str, Any], version: int) -> bytes:
+    """One line of JSON that starts with its format version."""
+    return json.dumps({"format_version": version, **fields}).encode() + b"\n"
+
+
+def decode_record(data: bytes, version: int, where: object) -> dict[str, Any]:
+    """The inverse of `encode_record`. Raises ValueError for anything but a JSON object."""
+    fields = json.loads(data)
+    if not isinstance(fields, dict):
+        raise ValueError("not a JSON object")
+    check_format(fields.pop("format_version", None), version, where)
+    return fields
+
+
+def write_record(path: Path, fields: Mapping[str, Any], version: int) -> None:
+    """Replace `path` with one record that only its owner can read."""
+    with replacing(path, 0o600) as stream:
+        stream.write(encode_record(fields, version))
+
+
+def read_record(path: Path, version: int) -> dict[str, Any] | None:
+    """The record in `path`, or None if there is no such file."""
+    try:
+        return decode_record(path.read_bytes(), version, path)
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise CumulusError(f"{path} is damaged ({error}). Restore it or move it away.") from None
+
+
+def append_lines(path: Path, lines: bytes) -> None:
+    """Add whole lines to `path`. A line that a killed writer left unfinished is closed first, to spoil no other."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as stream:
+        fcntl.lockf(stream, fcntl.LOCK_EX)
+        size = stream.seek(0, os.SEEK_END)
+        if size and os.pread(stream.fileno(), 1, size - 1) != b"\n":
+            lines = b"\n" + lines
+        stream.write(lines)

@@ -1,0 +1,1 @@
+"""Measuring GPU memory, and keeping what was measured."""

@@ -1,0 +1,47 @@
+"""The record of what one process used on one real GPU."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """Peak GPU memory of one rank in one attempt. CPU runs, simulated GPUs and traces never make one.
+
+    A figure that could not be read is None. After an out-of-memory error the figures are lower bounds.
+    """
+
+    gpu_name: str
+    gpu_total_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    device_bytes: int | None = None
+    oom: bool = False
+    limit_bytes: int | None = None
+    """The share of the GPU that the process was held to, if it was."""
+    complete: bool = True
+    """False if the run was cut short, so that its true peak may be higher."""
+    workload: dict[str, Any] | None = None
+    """`Workload.to_dict()` of what ran, where that is known."""
+    fingerprint: str | None = None
+    """Equal for submissions with the same code, arguments, `env` and hints."""
+    run_id: str | None = None
+    attempt: int = 1
+    rank: int = 0
+    peak_phase: str | None = None
+    largest_batch_shape: list[int] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    allocator_settings: str | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    recorded_at: float = field(default_factory=time.time)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Profile":
+        """Fields that a later release added are skipped."""
+        return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["OMP_NUM_THREADS"] = "1"
+# Child processes must find the source tree even where it is not installed, as under `make gpu-check`.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(ROOT), str(ROOT / "predictor"), str(ROOT / "scheduler"), os.environ.get("PYTHONPATH")])
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test gets its own CUMULUS_HOME, and none of the developer's settings."""
+    from cumulus.home import Home
+
+    for name in list(os.environ):
+        if name.startswith(("CUMULUS_", "INSIDE_CUMULUS", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("CUMULUS_HOME", str(tmp_path / "home"))
+    # Starting MLflow costs seconds, so only the tests that look at it turn shipping on.
+    monkeypatch.setenv("CUMULUS_AUTO_SYNC", "0")
+    return Home.locate()
