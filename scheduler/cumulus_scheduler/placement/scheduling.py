@@ -1,0 +1,161 @@
+"""One pass over the queue."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+
+import numpy as np
+
+from cumulus_scheduler.placement import reasons
+from cumulus_scheduler.placement.backfill import places_to_hold
+from cumulus_scheduler.placement.cluster import Cluster, Spot, Tenants
+from cumulus_scheduler.placement.eviction import make_room, may_evict
+from cumulus_scheduler.placement.policy import Policy
+from cumulus_scheduler.placement.records import Decision, Evict, Node, Request, Running, Start, Wait, Waiting
+from cumulus_scheduler.placement.screen import Screen
+
+# This many different blocked requests get a place held and a full explanation. The rest do as they move up.
+_FRONT_OF_QUEUE = 16
+
+
+def schedule(
+    nodes: Sequence[Node],
+    running: Sequence[Running],
+    waiting: Sequence[Waiting],
+    *,
+    now: float,
+    past: Sequence[Request] = (),
+) -> list[Decision]:
+    """A `Start` or a `Wait` for every waiting job, in queue order, and an `Evict` for every job that must make room.
+
+    The starts fit together at once, beside all running jobs, stopping or not. A job that evicts waits until its
+    victims are gone. `past` holds the requests of earlier submissions, oldest first: it says what to leave room for.
+    The queue runs by priority, then evictions, then submission; ties keep the order of `waiting`.
+    """
+    queue = sorted(waiting, key=attrgetter("submitted_at"))
+    queue.sort(key=attrgetter("priority", "evictions"), reverse=True)
+    return _Pass(nodes, running, now, Policy(past)).decide(queue)
+
+
+class _Pass:
+    def __init__(self, nodes: Sequence[Node], running: Sequence[Running], now: float, policy: Policy) -> None:
+        self._now, self._policy = now, policy
+        empty = Cluster(nodes)
+        self._tenants = tenants = Tenants(empty, running)
+        # `actual` is what is free now. `promised` is what will be once the stopping jobs have gone and the waiting
+        # jobs have what is being kept for them. A job may start only in what both have free.
+        self._actual = empty.with_free(empty.free - tenants.held_by(np.ones(len(running), bool)))
+        self._promised = empty.with_free(empty.free - tenants.held_by(tenants.staying))
+        self._ever = Screen(empty)
+        self._evictable = np.zeros(len(running), bool)
+        self._claims: dict[str, list[Spot]] = {}
+        self._kept_for: list[str] = []
+        self._explained = self._offered_a_hold = 0
+        self._decisions: list[Decision] = []
+
+    def decide(self, queue: list[Waiting]) -> list[Decision]:
+        for job in queue:
+            if job.claim:
+                self._renew_claim(job)
+        for priority, jobs in groupby(queue, attrgetter("priority")):
+            outranked = [may_evict(priority, victim, self._now) for victim in self._tenants.jobs]
+            self._evictable = np.array(outranked, bool) & self._tenants.staying
+            screen = self._screen()
+            blocked: dict[Request, str] = {}
+            for job in jobs:
+                if job.claim and job.job_id in self._claims:
+                    self._use_claim(job)
+                    screen, blocked = self._screen(), {}
+                    continue
+                reason = blocked.get(job.request)
+                if reason is None:
+                    if screen.passes(job.request):
+                        if self._start(job) or self._clear_a_place(job):
+                            continue
+                        screen = self._screen()
+                    reason = blocked[job.request] = self._block(job)
+                self._decisions.append(Wait(job.job_id, reason))
+        return self._decisions
+
+    def _screen(self) -> Screen:
+        return Screen(self._promised.with_free(self._promised.free + self._tenants.held_by(self._evictable)))
+
+    def _open(self) -> Cluster:
+        return self._actual.with_free(np.minimum(self._actual.free, self._promised.free))
+
+    def _start(self, job: Waiting, spots: list[Spot] | None = None) -> bool:
+        spots = spots or self._policy.place(self._open(), job.request)
+        if spots is None:
+            return False
+        shares = self._actual.shares(job.request, spots)
+        footprint = self._actual.footprint(job.request, shares)
+        self._actual.book(footprint)
+        self._promised.book(footprint)
+        self._decisions.append(Start(job.job_id, shares, reasons.started(job.request, shares)))
+        return True
+
+    def _clear_a_place(self, job: Waiting) -> bool:
+        """Have the job wait for jobs that are stopping anyway, or else for the ones that it evicts."""
+        if spots := self._policy.place(self._promised, job.request):
+            self._await(job, spots, claim=False)
+            return True
+        room = make_room(self._promised, self._tenants, self._evictable, job.request)
+        if room is None:
+            return False
+        spots, victims = room
+        for index in victims:
+            victim = self._tenants.jobs[index]
+            self._tenants.staying[index] = self._evictable[index] = False
+            self._promised.release(self._tenants.footprints[index])
+            self._decisions.append(Evict(victim.job_id, job.job_id, reasons.evicted(victim, job)))
+        self._await(job, spots, claim=True)
+        return True
+
+    def _await(self, job: Waiting, spots: list[Spot], *, claim: bool) -> None:
+        cluster = self._open()
+        lacking = [position for spot in spots for position in cluster.shortfall(job.request, spot)]
+        leaving = [self._tenants.jobs[each].job_id for each in self._tenants.holding(lacking, ~self._tenants.staying)]
+        self._keep(job, spots)
+        shares = cluster.shares(job.request, spots)
+        self._decisions.append(
+            Wait(job.job_id, reasons.clearing(job.request, shares, leaving), shares if claim else ())
+        )
+
+    def _keep(self, job: Waiting, spots: list[Spot]) -> None:
+        self._promised.book(self._promised.footprint(job.request, self._promised.shares(job.request, spots)))
+        if job.job_id not in self._kept_for:
+            self._kept_for.append(job.job_id)
+
+    def _renew_claim(self, job: Waiting) -> None:
+        """Keep a claimed place, unless it has been drained, lost or taken by other people since."""
+        spots = self._promised.spots(job.claim)
+        complete = [len(spot.gpus) for spot in spots] == [job.request.gpu_count] * job.request.num_nodes
+        if complete and self._promised.fits_at(job.request, spots):
+            self._claims[job.job_id] = spots
+            self._keep(job, spots)
+
+    def _use_claim(self, job: Waiting) -> None:
+        spots = self._claims.pop(job.job_id)
+        self._promised.release(self._promised.footprint(job.request, self._promised.shares(job.request, spots)))
+        self._kept_for.remove(job.job_id)
+        if not self._start(job, spots if self._actual.fits_at(job.request, spots) else None):
+            self._await(job, spots, claim=True)
+
+    def _block(self, job: Waiting) -> str:
+        """Hold a place for a job that cannot run, if it is due one, and say why it waits."""
+        request = job.request
+        places: list[list[Spot]] = []
+        if self._offered_a_hold < _FRONT_OF_QUEUE and self._ever.passes(request):
+            self._offered_a_hold += 1
+            places = places_to_hold(self._promised, self._tenants, self._evictable, job, self._now)
+        self._explained += 1
+        if self._explained > _FRONT_OF_QUEUE and not places:
+            reason = reasons.queued(request)
+        elif self._actual.fits(request):
+            reason = reasons.behind(request, self._kept_for)
+        else:
+            held = self._actual.shares(request, [spot for spots in places for spot in spots])
+            reason = reasons.blocked(self._actual, request, held)
+        for spots in places:
+            self._keep(job, spots)
+        return reason
