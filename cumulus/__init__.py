@@ -1,1 +1,20 @@
+"""Cumulus inside a job, and the client that submits one."""
+
+from typing import TYPE_CHECKING
+
+from cumulus.errors import CumulusError, InputError
+
+if TYPE_CHECKING:
+    from cumulus.job import CumulusJob
+
 __version__ = "0.1.0"
+__all__ = ["CumulusError", "CumulusJob", "InputError"]
+
+
+def __getattr__(name: str) -> object:
+    """Every command and every process of a job imports this package, and each needs at most one of these."""
+    if name == "CumulusJob":
+        from cumulus.job import CumulusJob
+
+        return CumulusJob
+    raise AttributeError(f"module 'cumulus' has no attribute {name!r}")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from cumulus.errors import CumulusError, NewerFormatError
+from cumulus.errors import CumulusError, InputError, NewerFormatError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -21,6 +21,15 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def inside(folder: Path, name: "str | os.PathLike[str]", what: str) -> Path:
+    """`folder / name`, provided that neither the name nor a link on its way leads out of the folder."""
+    text = os.fspath(name)
+    path = Path(os.path.normpath(folder / text))
+    if "\0" in text or Path(text).is_absolute() or folder.resolve() not in path.resolve().parents:
+        raise InputError(what, text, "is not inside the job's folder", "Use a relative path such as 'plots/loss.png'.")
+    return path
 
 
 @contextmanager

@@ -22,6 +22,14 @@ def pytest_runtest_setup(item):
             pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if os.environ.get("FAIL_ON_SKIP") and report.skipped and not item.get_closest_marker("cuda"):
+        report.outcome, report.longrepr = "failed", f"Skipped, which FAIL_ON_SKIP forbids: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Every test gets its own CUMULUS_HOME, and none of the developer's settings."""
@@ -34,3 +42,13 @@ def home(tmp_path, monkeypatch):
     # Starting MLflow costs seconds, so only the tests that look at it turn shipping on.
     monkeypatch.setenv("CUMULUS_AUTO_SYNC", "0")
     return Home.locate()
+
+
+@pytest.fixture
+def warm(tmp_path):
+    """Starts scripts without the seconds that importing torch and Lightning takes, and ends them after the test."""
+    from warm import Warm
+
+    scripts = Warm(tmp_path)
+    yield scripts
+    scripts.close()

@@ -1,0 +1,136 @@
+"""Runs outside the scheduler: finding the interrupted one that a command should resume."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from cumulus.attempt import Attempt
+from cumulus.errors import CumulusError, InputError
+from cumulus.files import decode_record, encode_record, write_record
+from cumulus.home import Home
+from cumulus.locks import ProcessLock
+from cumulus.ranks import global_rank, launch_id
+from cumulus.run_folder import RunFolder
+from cumulus.storage import Location
+from cumulus.tracking.destination import Destination
+from cumulus.tracking.events import Status
+from cumulus.tracking.outbox import follow
+
+FORMAT_VERSION = 1
+_RECORD = "run.json"
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Kept beside the checkpoints, so that another machine which sees them continues the same run."""
+
+    run_id: str
+    attempt: int = 0
+    finished: bool = False
+    launch_id: str | None = None
+
+
+class StandaloneRun:
+    """The newest unfinished run of this command that nobody is running, or else a new one.
+
+    Runs are the same if their script, arguments, working folder, array task and `identity` are. Every rank of a
+    distributed launch may open it on its own, and all get the same `attempt`.
+    """
+
+    def __init__(
+        self, identity: Mapping[str, object], *, root: "str | os.PathLike[str] | None" = None, resume: bool = True
+    ) -> None:
+        self._home = Home.locate().create()
+        script = Path(sys.argv[0]).resolve() if sys.argv and Path(sys.argv[0]).is_file() else Path("interactive")
+        command = [str(script), sys.argv[1:], str(Path.cwd()), os.environ.get("SLURM_ARRAY_TASK_ID"), identity]
+        digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
+        stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
+        slots = Location.parse("checkpoint folder", root or self._home.checkpoints) / f"{stem}-{digest[:12]}"
+        try:
+            with ProcessLock(self._home.runs / "choosing.lock"):
+                self._location, self._slot = self._choose(slots, resume and _resume_allowed())
+                self._presence = self._presence_lock(self._slot)
+                self._presence.acquire(shared=True)
+                self._write_slot()
+        except OSError as error:
+            problem = f"cannot be written ({error.strerror or error})"
+            raise InputError("checkpoint folder", slots.url, problem, "Choose one that can.") from error
+        folder = RunFolder(self._home.runs / self._slot.run_id)
+        self.attempt = Attempt(folder=folder, number=self._slot.attempt, checkpoint_url=self._location.url)
+        self._following: ProcessLock | None = None
+        if global_rank() == 0:
+            Destination.from_environment(os.environ, name=script.stem).save_once(folder)
+            self.attempt.events.status("running", f"attempt {self.attempt.number} started")
+            self._following = follow(self._home, folder)
+
+    def close(self, status: Status, message: str) -> None:
+        """End this attempt. Unless it succeeded, running the command again resumes the run."""
+        if self._following is not None:
+            if status == "succeeded":
+                self._slot = replace(self._slot, finished=True)
+                self._write_slot()
+            self.attempt.events.status(status, message)
+            self._following.release()
+            self._following = None
+        self._presence.release()
+
+    def _choose(self, slots: Location, resume: bool) -> tuple[Location, _Slot]:
+        numbers = sorted((int(name) for name in slots.names() if name.isdecimal()), reverse=True)
+        found = [(slots / str(number), _read_slot(slots / str(number))) for number in numbers]
+        idle = []
+        for location, slot in found:
+            if slot is None or not self._is_running(slot):
+                idle.append((location, slot))
+            elif slot.launch_id is not None and slot.launch_id == launch_id() and not slot.finished:
+                return location, slot
+        for location, slot in idle if resume else []:
+            if slot is None:
+                continue
+            if slot.finished:
+                break  # Whatever is older was given up before this one began.
+            return location, replace(slot, attempt=slot.attempt + 1, launch_id=launch_id())
+        fresh = _Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=launch_id())
+        return slots / str(max(numbers, default=0) + 1), fresh
+
+    def _presence_lock(self, slot: _Slot) -> ProcessLock:
+        return ProcessLock(self._home.runs / slot.run_id / "running.lock")
+
+    def _is_running(self, slot: _Slot) -> bool:
+        probe = self._presence_lock(slot)
+        if not probe.path.exists():
+            return False
+        free = probe.acquire()
+        probe.release()
+        return not free
+
+    def _write_slot(self) -> None:
+        record = self._location / _RECORD
+        if record.local_path:
+            write_record(record.local_path, asdict(self._slot), FORMAT_VERSION)
+        else:
+            with record.open("wb") as stream:
+                stream.write(encode_record(asdict(self._slot), FORMAT_VERSION))
+
+
+def _read_slot(location: Location) -> _Slot | None:
+    record = location / _RECORD
+    try:
+        with record.open("rb") as stream:
+            return _Slot(**decode_record(stream.read(), FORMAT_VERSION, record.url))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError) as error:
+        raise CumulusError(f"{record.url} is damaged ({error}). Restore it or move its folder away.") from None
+
+
+def _resume_allowed() -> bool:
+    value = os.environ.get("CUMULUS_RESUME", "").strip().lower()
+    if value not in ("", "1", "true", "yes", "0", "false", "no"):
+        raise InputError("CUMULUS_RESUME", value, "is neither on nor off", "Use 1 or 0.")
+    return value not in ("0", "false", "no")

@@ -1,0 +1,76 @@
+"""Copies of training state that later steps cannot change, and their form on disk."""
+
+import copy
+import pickle
+import sys
+from typing import IO, Any
+
+from cumulus.errors import InputError
+
+_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
+
+
+def snapshot(value: Any, name: str = "state") -> Any:
+    """A deep copy with every tensor in host memory. What could not be saved is refused now, not at the eviction."""
+    torch = sys.modules.get("torch")
+    tensors: dict[tuple[Any, ...], Any] = {}
+
+    def copy_tensor(tensor: Any) -> Any:
+        if type(tensor) not in (torch and torch.Tensor, torch and torch.nn.Parameter) or tensor.is_sparse:
+            return tensor.detach().to("cpu", copy=True)
+        # Tied weights appear in a state dict as several views of the same memory.
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if view not in tensors:
+            tensors[view] = tensor.detach().to("cpu", copy=True)
+        return tensors[view]
+
+    def walk(item: Any, path: str) -> Any:
+        if type(item) in _IMMUTABLE:
+            return item
+        if torch is not None and isinstance(item, torch.Tensor):
+            return copy_tensor(item)
+        if type(item) in (list, tuple):
+            return type(item)(walk(part, f"{path}[{index}]") for index, part in enumerate(item))
+        if isinstance(item, dict):
+            # A shallow copy keeps the class, and the module versions that a state dict carries as an attribute.
+            copied = copy.copy(item)
+            if type(item) is not dict:
+                copied.clear()
+                copied = _round_trip(copied, path)
+            for key, part in item.items():
+                copied[key] = walk(part, f"{path}[{key!r}]")
+            return copied
+        return _round_trip(item, path)
+
+    return walk(value, name)
+
+
+def _round_trip(item: Any, path: str) -> Any:
+    try:
+        return pickle.loads(pickle.dumps(item))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        fix = "Store plain data instead, such as the object's state_dict()."
+        raise InputError(path, item, f"cannot be saved ({error})", fix) from error
+
+
+def serializer() -> str:
+    """Scripts that do not use torch need not have it."""
+    return "torch" if "torch" in sys.modules else "pickle"
+
+
+def dump(value: Any, stream: IO[bytes], serializer: str) -> None:
+    if serializer == "torch":
+        import torch
+
+        torch.save(value, stream)
+    else:
+        pickle.dump(value, stream)
+
+
+def load(stream: IO[bytes], serializer: str) -> Any:
+    """Loading runs code from the file, so the store must be trusted: weights-only mode refuses even a NumPy float."""
+    if serializer == "torch":
+        import torch
+
+        return torch.load(stream, map_location="cpu", weights_only=False)
+    return pickle.load(stream)

@@ -1,0 +1,107 @@
+"""A run's event log: JSON lines, in one file for each writer, so that writers on different nodes need no lock."""
+
+import heapq
+import logging
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cumulus.files import append_lines, decode_record, encode_record
+from cumulus.run_folder import RunFolder
+from cumulus.vram.profile import Profile
+
+FORMAT_VERSION = 1
+
+Status = Literal["pending", "running", "preempted", "succeeded", "failed", "cancelled"]
+Cursor = dict[str, int]
+"""How many bytes of each writer's file have been read."""
+
+logger = logging.getLogger("cumulus")
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    time: float
+    attempt: int
+    fields: dict[str, Any]
+
+
+class EventLog:
+    """Appends events. A failure to write is reported once, and never stops the training."""
+
+    def __init__(self, folder: RunFolder, *, attempt: int = 0, writer: str | None = None) -> None:
+        self._path = folder.events / f"{writer or uuid.uuid4().hex[:12]}.jsonl"
+        self._attempt = attempt
+        self._warned = False
+
+    def params(self, values: Mapping[str, object]) -> None:
+        self.append("params", values={str(key): str(value) for key, value in values.items()})
+
+    def tags(self, values: Mapping[str, object]) -> None:
+        self.append("tags", values={str(key): str(value) for key, value in values.items()})
+
+    def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        self.append("metrics", values={str(key): float(value) for key, value in values.items()}, step=int(step))
+
+    def status(self, status: Status, message: str) -> None:
+        self.append("status", status=status, message=message)
+
+    def note(self, message: str) -> None:
+        """A line for the run's timeline, such as where it saved or resumed."""
+        self.append("note", message=message)
+
+    def profile(self, profile: Profile) -> None:
+        """A later profile with the same id replaces an earlier one."""
+        self.append("profile", profile=profile.to_dict())
+
+    def artifact(self, name: str) -> None:
+        """Ship this file or folder, named relative to the artifacts folder, now and whatever its size."""
+        self.append("artifact", name=name)
+
+    def append(self, kind: str, **fields: Any) -> None:
+        record = {"kind": kind, "time": time.time(), "attempt": self._attempt, **fields}
+        try:
+            append_lines(self._path, encode_record(record, FORMAT_VERSION))
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                logger.warning("Cannot write to %s (%s), so MLflow will miss some events.", self._path, error)
+
+
+def read_events(folder: RunFolder, cursor: Cursor | None = None) -> Iterator[Event]:
+    """The events after `cursor`, in order of time. The cursor moves past each one as it is yielded."""
+    cursor = {} if cursor is None else cursor
+    files = [_read_file(path, cursor.get(path.name, 0)) for path in sorted(folder.events.glob("*.jsonl"))]
+    for event, name, offset in heapq.merge(*files, key=lambda entry: entry[0].time):
+        cursor[name] = offset
+        yield event
+
+
+def read_profiles(folder: RunFolder) -> list[Profile]:
+    """The last word of each rank of each attempt."""
+    found = [Profile.from_dict(event.fields["profile"]) for event in read_events(folder) if event.kind == "profile"]
+    return list({profile.id: profile for profile in found}.values())
+
+
+def _read_file(path: Path, offset: int) -> Iterator[tuple[Event, str, int]]:
+    # In blocks, closing the file in between: a job that ran for many attempts has more files than may be open at once.
+    while True:
+        with path.open("rb") as stream:
+            stream.seek(offset)
+            lines = stream.readlines(2**18)
+        if not lines:
+            return
+        for line in lines:
+            if not line.endswith(b"\n"):
+                return  # Still being written.
+            offset += len(line)
+            try:
+                fields = decode_record(line, FORMAT_VERSION, path)
+                event = Event(fields.pop("kind"), fields.pop("time"), fields.pop("attempt"), fields)
+            except (ValueError, KeyError):
+                continue  # Its writer was killed part-way.
+            yield event, path.name, offset

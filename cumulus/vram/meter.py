@@ -1,0 +1,115 @@
+"""Follows this process's peak GPU memory, and writes it to the run's event log."""
+
+import os
+import sys
+import threading
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from cumulus.attempt import Attempt
+from cumulus.ranks import global_rank
+from cumulus.vram.nvml import NoDriverError, read_gpus
+from cumulus.vram.profile import Profile
+
+_SAMPLE_SECONDS = 2.0
+_LIBRARIES = ("torch", "lightning", "transformers", "peft", "diffusers")
+
+
+class Meter:
+    """Reads counters only: it never starts CUDA, waits for the GPU or resets a peak. Without CUDA it does nothing."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._peaks: dict[str, int] = {}
+        self._details: dict[str, Any] = {"id": uuid.uuid4().hex, "complete": False}
+        self._recorded: object = None
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+
+    def start(self) -> None:
+        """Record in the background, since a process that is killed cannot at its end."""
+        threading.Thread(target=self._follow, name="cumulus vram", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def record(self, **details: Any) -> Profile | None:
+        """Take a reading, and log it if it is news. `details` are fields of `Profile`, and stay set."""
+        with self._lock:
+            self._details.update(details)
+            profile = self._read()
+            news = {**self._peaks, **self._details}
+            if profile is not None and news != self._recorded:
+                self._recorded = news
+                self._attempt.events.profile(profile)
+            return profile
+
+    def _follow(self) -> None:
+        while not self._stop.wait(_SAMPLE_SECONDS):
+            self.record()
+
+    def _read(self) -> Profile | None:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if cuda is None or not cuda.is_initialized():
+            return None
+        # The current device belongs to a thread, so it would mislead here.
+        device = max(range(cuda.device_count()), key=cuda.max_memory_reserved)
+        properties = cuda.get_device_properties(device)
+        readings = {
+            "allocated_bytes": cuda.max_memory_allocated(device),
+            "reserved_bytes": cuda.max_memory_reserved(device),
+            "device_bytes": None,
+        }
+        if (in_use := _process_bytes(f"GPU-{properties.uuid}")) is not None:
+            # Beside the allocator's segments a process holds its context, so a peak between samples is not missed.
+            outside_allocator = max(0, in_use - cuda.memory_reserved(device))
+            readings["device_bytes"] = readings["reserved_bytes"] + outside_allocator
+        for name, value in readings.items():
+            if value:
+                self._peaks[name] = max(value, self._peaks.get(name, 0))
+        if not self._peaks.get("reserved_bytes") and not self._details.get("oom"):
+            return None
+        fields: dict[str, Any] = {**self._peaks, **self._details}
+        return Profile(
+            gpu_name=properties.name,
+            gpu_total_bytes=properties.total_memory,
+            limit_bytes=self._attempt.vram_limit_bytes,
+            fingerprint=self._attempt.fingerprint,
+            run_id=self._attempt.run_id,
+            attempt=self._attempt.number,
+            rank=global_rank(),
+            versions={name: str(sys.modules[name].__version__) for name in _LIBRARIES if _has_version(name)},
+            allocator_settings=os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
+            **fields,
+        )
+
+
+def _has_version(module: str) -> bool:
+    return hasattr(sys.modules.get(module), "__version__")
+
+
+def _process_bytes(gpu_uuid: str) -> int | None:
+    with suppress(NoDriverError):
+        for gpu in read_gpus():
+            if gpu.uuid == gpu_uuid:
+                return gpu.process_bytes.get(os.getpid())
+    return None
+
+
+_meters: dict[tuple[int, str, int], Meter] = {}
+
+
+def meter_for(attempt: Attempt) -> Meter:
+    """The one running meter of this process for that attempt, so that all who know something add to one profile."""
+    key = (os.getpid(), attempt.run_id, attempt.number)
+    if key not in _meters:
+        _meters[key] = Meter(attempt)
+        _meters[key].start()
+    return _meters[key]
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether `error` is CUDA running out of memory, inside PyTorch's allocator or outside it."""
+    phrases = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
