@@ -28,6 +28,12 @@ class Spot(NamedTuple):
     gpus: tuple[int, ...]
 
 
+def per_node(by_gpu: Mask | Amounts | Floats) -> Floats:
+    """Sums over each node's GPUs. On rows this short, `sum(axis=1)` is several times slower."""
+    sums: Floats = np.einsum("ij->i", by_gpu.astype(float, copy=False))
+    return sums
+
+
 class Cluster:
     """What is free on each node and GPU. Arrays by GPU are [node, GPU], padded with GPUs that offer nothing.
 
@@ -69,12 +75,12 @@ class Cluster:
         view._point_at(free)
         return view
 
-    def matching(self, wanted: tuple[str, ...]) -> Mask:
-        """The GPUs on offer that are of a wanted model."""
+    def of_model(self, wanted: tuple[str, ...]) -> Mask:
+        """The GPUs of a wanted model. Wanting none in particular accepts all."""
         if wanted not in self._matches:
             words = re.compile("|".join(rf"(?<![a-z\d]){re.escape(name)}(?![a-z\d])" for name in wanted), re.IGNORECASE)
             accepted = [position for position, model in enumerate(self.models) if words.search(model)]
-            self._matches[wanted] = np.isin(self.model, accepted) & (self.offered > 0)
+            self._matches[wanted] = np.isin(self.model, accepted) & (self.memory > 0)
         return self._matches[wanted]
 
     def idle(self) -> Mask:
@@ -90,11 +96,11 @@ class Cluster:
             if request.sm_percent:
                 roomy &= self.sm >= request.sm_percent
             usable |= roomy
-        return usable & self.matching(request.gpu_models)
+        return usable & self.of_model(request.gpu_models)
 
     def hosts(self, request: Request, usable: Mask) -> Mask:
         """The nodes that could each be one of the request's."""
-        hosts: Mask = usable.sum(axis=1) >= request.gpu_count
+        hosts: Mask = per_node(usable) >= request.gpu_count
         if request.cpu_milli:
             hosts &= self.cpu >= request.cpu_milli
         if request.ram_bytes:

@@ -27,7 +27,7 @@ def refusal(nodes: Sequence[Node], request: Request) -> str | None:
     if request.num_nodes > len(nodes):
         return f"The job needs {_count(request.num_nodes, 'node')}, but the cluster has {len(nodes)}."
     if request.gpu_count:
-        matching = cluster.matching(request.gpu_models)
+        matching = cluster.of_model(request.gpu_models)
         if not cluster.models:
             return f"The job needs {_count(request.gpu_count, 'GPU')}, but there are none."
         if not matching.any():
@@ -125,7 +125,7 @@ def _obstacle(cluster: Cluster, request: Request, free: str) -> str:
     if most < request.gpu_count:
         if not request.vram_bytes:
             return "no such GPU is idle"
-        room = np.maximum(cluster.vram, 0) * cluster.matching(request.gpu_models)
+        room = np.maximum(cluster.vram, 0) * cluster.of_model(request.gpu_models)
         if room.max() < request.vram_bytes:
             return f"no GPU has more than {format_size(int(room.max()))}{free}"
         compute = max(int(cluster.sm[room >= request.vram_bytes].max()), 0)

@@ -35,7 +35,7 @@ class Screen:
         cluster = self._cluster
         if request.gpu_count > cluster.width or request.num_nodes > len(cluster.nodes):
             return []
-        matching = cluster.matching(request.gpu_models)
+        matching = cluster.of_model(request.gpu_models)
         rank = -max(request.gpu_count, 1)
         shared = np.sort(cluster.vram * (matching & (np.maximum(cluster.sm, 0) >= min(request.sm_percent, 100))))
         whole = np.sort(cluster.vram * (matching & cluster.idle()))
