@@ -1,0 +1,1 @@
+"""What a job takes along: its code, its packages and its image."""
