@@ -90,13 +90,13 @@ class Cluster:
 
     def usable(self, request: Request) -> Mask:
         """The GPUs that could each be one of the request's."""
-        usable = self.idle() & (self.offered >= request.smallest_card_bytes)
+        usable = self.idle() & (self.offered >= request.smallest_card_bytes) & (request.sm_percent <= 100)
         if request.vram_bytes:
             roomy = self.vram >= request.vram_bytes
             if request.sm_percent:
                 roomy &= self.sm >= request.sm_percent
             usable |= roomy
-        return usable & self.of_model(request.gpu_models)
+        return usable & self.of_model(request.gpu_models) if request.gpu_models else usable
 
     def hosts(self, request: Request, usable: Mask) -> Mask:
         """The nodes that could each be one of the request's."""

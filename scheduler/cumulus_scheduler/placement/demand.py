@@ -59,7 +59,7 @@ class Demand:
         counts = np.array(list(kinds.values()), np.int64) * nodes
 
         cards, card_at = np.unique(np.maximum(cluster.memory, 1), return_inverse=True)
-        self._card_bytes = np.maximum(cluster.memory, 1)
+        self._card_bytes = np.maximum(cluster.memory, 1.0)
         self._table_start = card_at.reshape(cluster.memory.shape) * (STEPS + 1)
         self.mean_card_bytes = mean_card = float(cluster.memory.sum() / max((cluster.memory > 0).sum(), 1)) or 1.0
         self.scale: Floats = cluster.memory / mean_card
@@ -122,9 +122,9 @@ class Demand:
 
     def worth(self, nodes: Amounts, vram: Amounts, sm: Amounts) -> Floats:
         """What gaps with this much memory and compute are worth on each GPU of these nodes."""
-        start = self._table_start[nodes]
-        steps = np.clip(vram * float(STEPS) / self._card_bytes[nodes], 0, STEPS).astype(np.int64)
-        worth: Floats = self._tables[start + steps]
+        start = self._table_start.take(nodes, 0)
+        steps = np.minimum(np.maximum(vram, 0) * float(STEPS) / self._card_bytes.take(nodes, 0), STEPS).astype(np.int64)
+        worth: Floats = self._tables.take(start + steps)
         if self._compute_share:
             usable = np.clip(sm * (STEPS // 100), 0, steps)
             worth += self._compute_share * (self._tables[start + usable] - worth)

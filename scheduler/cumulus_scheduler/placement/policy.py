@@ -54,7 +54,7 @@ class Policy:
 
 def _costs(demand: Demand, cluster: Cluster, request: Request, nodes: Amounts, usable: Mask) -> tuple[Floats, Amounts]:
     """For each of these nodes, the cost of placing the request there, and the GPUs to use."""
-    vram, sm, scale = cluster.vram[nodes], cluster.sm[nodes], demand.scale[nodes]
+    vram, sm, scale = cluster.vram.take(nodes, 0), cluster.sm.take(nodes, 0), demand.scale.take(nodes, 0)
     all_idle = cluster.idle()
     idle = all_idle[nodes]
     worth = demand.worth(nodes, vram, sm)

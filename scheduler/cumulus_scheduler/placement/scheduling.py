@@ -1,6 +1,7 @@
 """One pass over the queue."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from itertools import groupby
 from operator import attrgetter
 
@@ -16,6 +17,14 @@ from cumulus_scheduler.placement.screen import Screen
 
 # This many different blocked requests get a place held and a full explanation. The rest do as they move up.
 _FRONT_OF_QUEUE = 16
+# Past this many, putting each job's sizes into words would be most of the pass.
+_DESCRIBED = 1000
+_FAR_BACK = f"There is no room for it, and at least {_DESCRIBED:,} jobs are ahead in the queue."
+# Bounds the pass if a long queue is full of different requests that pass the screen without fitting.
+_MOST_FAILED_ATTEMPTS = 200
+
+# Quicker to look up than the dataclass, whose hash and equality are Python code.
+_as_tuple = attrgetter(*(field.name for field in fields(Request)))
 
 
 def schedule(
@@ -33,7 +42,8 @@ def schedule(
     The queue runs by priority, then evictions, then submission; ties keep the order of `waiting`.
     """
     queue = sorted(waiting, key=attrgetter("submitted_at"))
-    queue.sort(key=attrgetter("priority", "evictions"), reverse=True)
+    queue.sort(key=attrgetter("evictions"), reverse=True)
+    queue.sort(key=attrgetter("priority"), reverse=True)
     return _Pass(nodes, running, now, Policy(past)).decide(queue)
 
 
@@ -46,11 +56,11 @@ class _Pass:
         # jobs have what is being kept for them. A job may start only in what both have free.
         self._actual = empty.with_free(empty.free - tenants.held_by(np.ones(len(running), bool)))
         self._promised = empty.with_free(empty.free - tenants.held_by(tenants.staying))
-        self._ever = Screen(empty)
+        self._ever = self._screen = Screen(empty)
         self._evictable = np.zeros(len(running), bool)
         self._claims: dict[str, list[Spot]] = {}
         self._kept_for: list[str] = []
-        self._explained = self._offered_a_hold = 0
+        self._explained = self._offered_a_hold = self._failed_attempts = 0
         self._decisions: list[Decision] = []
 
     def decide(self, queue: list[Waiting]) -> list[Decision]:
@@ -60,25 +70,38 @@ class _Pass:
         for priority, jobs in groupby(queue, attrgetter("priority")):
             outranked = [may_evict(priority, victim, self._now) for victim in self._tenants.jobs]
             self._evictable = np.array(outranked, bool) & self._tenants.staying
-            screen = self._screen()
-            blocked: dict[Request, str] = {}
+            self._refresh_screen()
+            blocked: dict[object, str] = {}
             for job in jobs:
                 if job.claim and job.job_id in self._claims:
                     self._use_claim(job)
-                    screen, blocked = self._screen(), {}
+                    self._refresh_screen()
+                    blocked.clear()
                     continue
-                reason = blocked.get(job.request)
+                key = _as_tuple(job.request)
+                reason = blocked.get(key)
                 if reason is None:
-                    if screen.passes(job.request):
-                        if self._start(job) or self._clear_a_place(job):
-                            continue
-                        screen = self._screen()
-                    reason = blocked[job.request] = self._block(job)
+                    if self._screen.passes(job.request) and self._attempt(job):
+                        continue
+                    reason = blocked[key] = self._block(job)
                 self._decisions.append(Wait(job.job_id, reason))
         return self._decisions
 
-    def _screen(self) -> Screen:
-        return Screen(self._promised.with_free(self._promised.free + self._tenants.held_by(self._evictable)))
+    def _refresh_screen(self) -> None:
+        """Screen by the most that a job of the present priority could get."""
+        free = self._promised.free + self._tenants.held_by(self._evictable)
+        if not np.array_equal(free, self._screen.cluster.free):
+            self._screen = Screen(self._promised.with_free(free))
+
+    def _attempt(self, job: Waiting) -> bool:
+        if self._failed_attempts >= _MOST_FAILED_ATTEMPTS:
+            return False
+        if self._start(job) or self._clear_a_place(job):
+            return True
+        stale = self._screen
+        self._refresh_screen()
+        self._failed_attempts += self._screen is stale
+        return False
 
     def _open(self) -> Cluster:
         return self._actual.with_free(np.minimum(self._actual.free, self._promised.free))
@@ -144,14 +167,14 @@ class _Pass:
     def _block(self, job: Waiting) -> str:
         """Hold a place for a job that cannot run, if it is due one, and say why it waits."""
         request = job.request
-        places: list[list[Spot]] = []
+        places: Sequence[list[Spot]] = ()
         if self._offered_a_hold < _FRONT_OF_QUEUE and self._ever.passes(request):
             self._offered_a_hold += 1
             places = places_to_hold(self._promised, self._tenants, self._evictable, job, self._now)
         self._explained += 1
         if self._explained > _FRONT_OF_QUEUE and not places:
-            reason = reasons.queued(request)
-        elif self._actual.fits(request):
+            return reasons.queued(request) if self._explained <= _DESCRIBED else _FAR_BACK
+        if self._actual.fits(request):
             reason = reasons.behind(request, self._kept_for)
         else:
             held = self._actual.shares(request, [spot for spots in places for spot in spots])

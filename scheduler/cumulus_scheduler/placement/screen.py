@@ -1,5 +1,7 @@
 """A microsecond's test that rules out most of a long queue."""
 
+from bisect import bisect_left
+
 import numpy as np
 
 from cumulus_scheduler.placement.cluster import Cluster
@@ -10,11 +12,13 @@ class Screen:
     """Passes every request that fits the cluster, and few that do not. It stays sound while the cluster only fills."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+        self.cluster = cluster
+        self._compute_levels = sorted(set(cluster.sm.ravel().tolist()))
         self._best_nodes: dict[tuple[int, int, int, tuple[str, ...]], list[list[int]]] = {}
 
     def passes(self, request: Request) -> bool:
-        kind = request.gpu_count, request.num_nodes, request.sm_percent, request.gpu_models
+        compute = request.sm_percent and 1 + bisect_left(self._compute_levels, request.sm_percent)
+        kind = request.gpu_count, request.num_nodes, compute, request.gpu_models
         best_nodes = self._best_nodes.get(kind)
         if best_nodes is None:
             best_nodes = self._best_nodes[kind] = self._summarise(request)
@@ -32,12 +36,12 @@ class Screen:
 
     def _summarise(self, request: Request) -> list[list[int]]:
         """What the nodes offer to requests of this kind, without the nodes that another one outdoes in everything."""
-        cluster = self._cluster
+        cluster = self.cluster
         if request.gpu_count > cluster.width or request.num_nodes > len(cluster.nodes):
             return []
         matching = cluster.of_model(request.gpu_models)
         rank = -max(request.gpu_count, 1)
-        shared = np.sort(cluster.vram * (matching & (np.maximum(cluster.sm, 0) >= min(request.sm_percent, 100))))
+        shared = np.sort(cluster.vram * (matching & (np.maximum(cluster.sm, 0) >= request.sm_percent)))
         whole = np.sort(cluster.vram * (matching & cluster.idle()))
         rows = np.maximum(
             np.stack([shared[:, rank], whole[:, rank], whole[:, -1], cluster.cpu, cluster.ram], axis=1), 0
