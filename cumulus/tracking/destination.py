@@ -1,6 +1,7 @@
 """Where in MLflow a run goes. It is fixed when the run is submitted or first started."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,7 +10,14 @@ from cumulus.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 DEFAULT_EXPERIMENT = "cumulus"
-ACCESS_PREFIXES = ("MLFLOW_TRACKING_", "MLFLOW_S3_", "MLFLOW_ALLOW_FILE_STORE")
+ACCESS_PREFIXES = (
+    *("MLFLOW_TRACKING_", "MLFLOW_S3_", "MLFLOW_ALLOW_FILE_STORE", "DATABRICKS_"),
+    *("AWS_ACCESS_", "AWS_SECRET_", "AWS_SESSION_", "AWS_PROFILE", "AWS_DEFAULT_REGION"),
+)
+
+# Blanking every "1", "INFO" or "0.001" would ruin a log and protect nothing.
+_SHORTEST_SECRET = 6
+_DECIMAL = re.compile(r"-?\d{0,4}(\.\d+|(\.\d*)?e-?\d+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,22 +32,28 @@ class Destination:
     """Text that must not reach MLflow, even if the script prints it."""
 
     @classmethod
-    def from_environment(
-        cls, environment: Mapping[str, str], *, name: str, secrets: list[str] | None = None
-    ) -> "Destination":
+    def from_environment(cls, environment: Mapping[str, str], *, name: str, hide: Iterable[str] = ()) -> "Destination":
+        lines = {line for value in hide for line in value.splitlines()}
+        secrets = [line for line in lines if len(line) >= _SHORTEST_SECRET and not _DECIMAL.fullmatch(line)]
         access = {key: value for key, value in environment.items() if key.startswith(ACCESS_PREFIXES)}
+        uri = _absolute(access.pop("MLFLOW_TRACKING_URI", ""))
         return cls(
             name=name,
-            uri=_absolute(access.pop("MLFLOW_TRACKING_URI", "")) or None,
+            uri=uri or None,
             experiment=environment.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT,
-            access=access,
-            secrets=secrets or [],
+            access=access if uri else {},
+            secrets=sorted(secrets, key=len, reverse=True),
         )
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Destination | None":
         record = read_record(folder.destination, FORMAT_VERSION)
         return None if record is None else cls(**record)
+
+    def redact(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[hidden]")
+        return text
 
     def save_once(self, folder: RunFolder) -> None:
         """Later attempts keep the first one's destination, since half a run is of no use."""

@@ -21,6 +21,10 @@ def shipper_lock(home: Home) -> ProcessLock:
     return ProcessLock(home.shipping / "shipper.lock")
 
 
+def starting_lock(home: Home) -> ProcessLock:
+    return ProcessLock(home.shipping / "starting.lock")
+
+
 def follower_lock(folder: RunFolder) -> ProcessLock:
     """Held while more events may come."""
     return ProcessLock(folder.path / "following.lock")
@@ -48,6 +52,6 @@ def follow(home: Home, folder: RunFolder) -> ProcessLock:
 def start_shipper(home: Home) -> None:
     if os.environ.get("CUMULUS_AUTO_SYNC") == "0":
         return
-    with ProcessLock(home.shipping / "starting.lock"):
+    with starting_lock(home):
         if not shipper_lock(home).is_held():
             start_detached("cumulus.tracking.shipper", home=home, log=home.shipping / "shipper.log")

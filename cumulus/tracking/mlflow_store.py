@@ -1,0 +1,68 @@
+"""Opening MLflow: the database in CUMULUS_HOME, or the server that the user chose."""
+
+import os
+import uuid
+from typing import TYPE_CHECKING
+
+from cumulus.home import Home
+from cumulus.locks import ProcessLock
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+# MLflow reads these as it is imported. Its default retries keep a dead server's caller waiting for minutes.
+QUIET_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+}
+
+
+def configure() -> None:
+    """For Cumulus's own processes only, before they import MLflow. A job's MLflow settings are the user's."""
+    os.environ.update(QUIET_ENVIRONMENT)
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+
+
+def default_uri(home: Home) -> str:
+    """The URI of the database in `home`, which is made if need be.
+
+    MLflow builds a new database without a lock, and one that is killed part-way cannot be opened again.
+    So it is built under another name.
+    """
+    database = home.create().mlflow_database
+    with ProcessLock(home.shipping / "database.lock"):
+        if not database.exists():
+            from mlflow import MlflowClient
+
+            for leftover in home.shipping.glob("new-*"):
+                leftover.unlink()
+            partial = home.shipping / f"new-{uuid.uuid4().hex}.db"
+            MlflowClient(_sqlite_uri(str(partial))).search_experiments()
+            partial.replace(database)
+    return _sqlite_uri(str(database))
+
+
+def open_client(home: Home, uri: str | None) -> "MlflowClient":
+    configure()
+    from mlflow import MlflowClient
+
+    return MlflowClient(uri or default_uri(home))
+
+
+def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        # With no server to hold artifacts, MLflow would put them under the working folder.
+        served = client.tracking_uri.startswith(("http", "databricks"))
+        return str(client.create_experiment(name, None if served else home.mlflow_artifacts.as_uri()))
+    if experiment.lifecycle_stage == "deleted":
+        client.restore_experiment(experiment.experiment_id)  # Its name stays taken, so there is no other way in.
+    return str(experiment.experiment_id)
+
+
+def _sqlite_uri(path: str) -> str:
+    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")
