@@ -40,7 +40,9 @@ def _all_different(generator: random.Random) -> Request:
     )
 
 
-def measure(draw: Callable[[random.Random], Request], node_count: int, jobs: int) -> dict[str, float]:
+def measure(
+    draw: Callable[[random.Random], Request], node_count: int, jobs: int, *, evict: bool = False
+) -> dict[str, float]:
     """Passes over a busy cluster in which one job has just ended. Each pass has other jobs, so nothing is cached."""
     gpus = tuple(Gpu(str(index), "A100", 80 * GIB) for index in range(8))
     nodes = [Node(f"node-{index}", gpus, 128_000, 1024 * GIB) for index in range(node_count)]
@@ -56,7 +58,7 @@ def measure(draw: Callable[[random.Random], Request], node_count: int, jobs: int
         for decision in schedule(nodes, [], list(queue.values()), now=jobs):
             if isinstance(decision, Start):
                 job = queue.pop(decision.job_id)
-                running.append(Running(job.job_id, job.request, job.priority, decision.shares, jobs))
+                running.append(Running(job.job_id, job.request, 1 if evict else job.priority, decision.shares, jobs))
         waiting = list(queue.values())
         began = time.process_time()
         schedule(nodes, running[1:], waiting, now=jobs + 1, past=past)
@@ -76,6 +78,7 @@ def main(
 ) -> None:
     queues = {"one array": _array, "mixed": _mixed, "all different": _all_different}
     results = {name: measure(draw, nodes, jobs) for name, draw in queues.items()}
+    results["all evicted"] = measure(_all_different, nodes, jobs, evict=True)
     if as_json:
         print_json(results)
         return

@@ -49,7 +49,7 @@ def _clear_nodes(
         options = []
         for node in nearest:
             gpus = order[node, : usable[node].sum()].tolist()
-            for chosen in islice(combinations(gpus, request.gpu_count), _GPU_SETS_TRIED):
+            for chosen in islice(combinations(gpus, request.gpu_count), _GPU_SETS_TRIED // len(nearest)):
                 spot = Spot(node, tuple(sorted(chosen)))
                 options.append((spot, _cover(trial.shortfall(request, spot), tenants, allowed)))
         spot, cover = min(options, key=lambda option: _harm(tenants, option[1]))
