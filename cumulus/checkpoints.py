@@ -160,6 +160,10 @@ class CheckpointStore:
             logger.warning("Skipping the damaged checkpoint %s: %s.", checkpoint.location.url, damage)
         return None
 
+    def resumed_from(self, checkpoint: Checkpoint) -> None:
+        """Another store object chose it as `latest`. Any newer ones are damaged, and do not count as kept."""
+        self._damaged.update(name for name in self._names() if _order(name) > _order(checkpoint.location.name))
+
     def _names(self) -> list[str]:
         return sorted(filter(_NAME.fullmatch, self.location.names()), key=_order, reverse=True)
 

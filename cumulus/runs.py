@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -24,6 +24,8 @@ from cumulus.tracking.outbox import follow
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
+# Hydra, for one, moves each run into a new folder.
+_STARTED_IN = Path.cwd()
 
 
 @dataclass(frozen=True)
@@ -40,31 +42,41 @@ class StandaloneRun:
     """The newest unfinished run of this command that nobody is running, or else a new one.
 
     Runs are the same if their script, arguments, working folder, array task and `identity` are. Every rank of a
-    distributed launch may open it on its own, and all get the same `attempt`.
+    distributed launch may open it on its own, and all get the same `attempt`, unless one opens it `alone` for all.
+    `resumable` is asked about each earlier run, and told whether it finished. By default only unfinished ones are.
     """
 
     def __init__(
-        self, identity: Mapping[str, object], *, root: "str | os.PathLike[str] | None" = None, resume: bool = True
+        self,
+        identity: Mapping[str, object],
+        *,
+        root: "str | os.PathLike[str] | None" = None,
+        resume: bool = True,
+        alone: bool = False,
+        resumable: Callable[[Attempt, bool], bool] = lambda _, finished: not finished,
     ) -> None:
+        self._launch_id, self._resumable = None if alone else launch_id(), resumable
         self._home = Home.locate().create()
-        script = Path(sys.argv[0]).resolve() if sys.argv and Path(sys.argv[0]).is_file() else Path("interactive")
-        command = [str(script), sys.argv[1:], str(Path.cwd()), os.environ.get("SLURM_ARRAY_TASK_ID"), identity]
+        script, arguments = _command()
+        # A named folder may be reached from another machine, where the same script has another path.
+        place = [str(script), str(_STARTED_IN)] if root is None else [script.name]
+        command = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID"), identity]
         digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
         stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
         slots = Location.parse("checkpoint folder", root or self._home.checkpoints) / f"{stem}-{digest[:12]}"
         try:
             with ProcessLock(self._home.runs / "choosing.lock"):
-                self._location, self._slot = self._choose(slots, resume and _resume_allowed())
+                self._location, self._slot = self._choose(slots, (resume and _resume_allowed()) or _is_requeued())
                 self._presence = self._presence_lock(self._slot)
                 self._presence.acquire(shared=True)
                 self._write_slot()
         except OSError as error:
             problem = f"cannot be written ({error.strerror or error})"
             raise InputError("checkpoint folder", slots.url, problem, "Choose one that can.") from error
-        folder = RunFolder(self._home.runs / self._slot.run_id)
-        self.attempt = Attempt(folder=folder, number=self._slot.attempt, checkpoint_url=self._location.url)
+        self.attempt = self._attempt_of(self._location, self._slot)
+        folder = self.attempt.folder
         self._following: ProcessLock | None = None
-        if global_rank() == 0:
+        if alone or global_rank() == 0:
             Destination.from_environment(os.environ, name=script.stem).save_once(folder)
             self.attempt.events.status("running", f"attempt {self.attempt.number} started")
             self._following = follow(self._home, folder)
@@ -87,16 +99,22 @@ class StandaloneRun:
         for location, slot in found:
             if slot is None or not self._is_running(slot):
                 idle.append((location, slot))
-            elif slot.launch_id is not None and slot.launch_id == launch_id() and not slot.finished:
+            elif slot.launch_id is not None and slot.launch_id == self._launch_id and not slot.finished:
                 return location, slot
         for location, slot in idle if resume else []:
             if slot is None:
                 continue
+            if self._resumable(self._attempt_of(location, slot), slot.finished):
+                return location, replace(slot, attempt=slot.attempt + 1, finished=False, launch_id=self._launch_id)
             if slot.finished:
                 break  # Whatever is older was given up before this one began.
-            return location, replace(slot, attempt=slot.attempt + 1, launch_id=launch_id())
-        fresh = _Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=launch_id())
+        fresh = _Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=self._launch_id)
         return slots / str(max(numbers, default=0) + 1), fresh
+
+    def _attempt_of(self, location: Location, slot: _Slot) -> Attempt:
+        return Attempt(
+            folder=RunFolder(self._home.runs / slot.run_id), number=slot.attempt, checkpoint_url=location.url
+        )
 
     def _presence_lock(self, slot: _Slot) -> ProcessLock:
         return ProcessLock(self._home.runs / slot.run_id / "running.lock")
@@ -127,6 +145,19 @@ def _read_slot(location: Location) -> _Slot | None:
         return None
     except (ValueError, TypeError) as error:
         raise CumulusError(f"{record.url} is damaged ({error}). Restore it or move its folder away.") from None
+
+
+def _command() -> tuple[Path, list[str]]:
+    # A notebook's arguments name its kernel, which is a new one after every restart.
+    if "ipykernel" in sys.modules or not sys.argv:
+        return Path("interactive"), []
+    script = _STARTED_IN / sys.argv[0]
+    return script.resolve() if script.is_file() else Path("interactive"), sys.argv[1:]
+
+
+def _is_requeued() -> bool:
+    """Slurm repeats the command as it was, and a request to start fresh was meant for the first time only."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
 def _resume_allowed() -> bool:

@@ -10,25 +10,36 @@ from cumulus.errors import InputError
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
 
 
-def snapshot(value: Any, name: str = "state") -> Any:
-    """A deep copy with every tensor in host memory. What could not be saved is refused now, not at the eviction."""
+def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = None) -> Any:
+    """A deep copy with every tensor in host memory. What could not be saved is refused now, not at the eviction.
+
+    `buffers` keeps the copied tensors for the next call, which overwrites them instead of allocating more.
+    """
     torch = sys.modules.get("torch")
     tensors: dict[tuple[Any, ...], Any] = {}
 
-    def copy_tensor(tensor: Any) -> Any:
+    spare = dict(buffers or {})
+    kept = {} if buffers is None else buffers
+    kept.clear()
+
+    def copy_tensor(tensor: Any, path: str) -> Any:
         if type(tensor) not in (torch and torch.Tensor, torch and torch.nn.Parameter) or tensor.is_sparse:
             return tensor.detach().to("cpu", copy=True)
         # Tied weights appear in a state dict as several views of the same memory.
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if view not in tensors:
-            tensors[view] = tensor.detach().to("cpu", copy=True)
+            buffer = spare.pop(path, None)
+            if buffer is None or tensor.is_quantized or (buffer.dtype, buffer.shape) != (tensor.dtype, tensor.shape):
+                tensors[view] = kept[path] = tensor.detach().to("cpu", copy=True)
+            else:
+                tensors[view] = kept[path] = buffer.copy_(tensor.detach())
         return tensors[view]
 
     def walk(item: Any, path: str) -> Any:
         if type(item) in _IMMUTABLE:
             return item
         if torch is not None and isinstance(item, torch.Tensor):
-            return copy_tensor(item)
+            return copy_tensor(item, path)
         if type(item) in (list, tuple):
             return type(item)(walk(part, f"{path}[{index}]") for index, part in enumerate(item))
         if isinstance(item, dict):

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,8 @@ from cumulus.attempt import Attempt
 from cumulus.ranks import global_rank
 from cumulus.vram.nvml import NoDriverError, read_gpus
 from cumulus.vram.profile import Profile
+
+OUT_OF_MEMORY_PHRASES = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 _SAMPLE_SECONDS = 2.0
 _LIBRARIES = ("torch", "lightning", "transformers", "peft", "diffusers")
@@ -34,10 +37,21 @@ class Meter:
     def stop(self) -> None:
         self._stop.set()
 
+    def observe(self, **details: Any) -> None:
+        """Set fields of `Profile` for the next record. Unlike `record`, this is quick enough for every step."""
+        self._details = {**self._details, **details}
+
+    def observe_peaks(self, readings: Mapping[str, int | None]) -> None:
+        """Keep the higher of each, so that a peak stands even if the script resets its counters."""
+        for name, value in readings.items():
+            if value and value > self._peaks.get(name, 0):
+                self._peaks[name] = value
+
     def record(self, **details: Any) -> Profile | None:
         """Take a reading, and log it if it is news. `details` are fields of `Profile`, and stay set."""
         with self._lock:
-            self._details.update(details)
+            if details:
+                self.observe(**details)
             profile = self._read()
             news = {**self._peaks, **self._details}
             if profile is not None and news != self._recorded:
@@ -64,13 +78,13 @@ class Meter:
         if (in_use := _process_bytes(f"GPU-{properties.uuid}")) is not None:
             # Beside the allocator's segments a process holds its context, so a peak between samples is not missed.
             outside_allocator = max(0, in_use - cuda.memory_reserved(device))
-            readings["device_bytes"] = readings["reserved_bytes"] + outside_allocator
-        for name, value in readings.items():
-            if value:
-                self._peaks[name] = max(value, self._peaks.get(name, 0))
+            readings["device_bytes"] = (
+                max(readings["reserved_bytes"], self._peaks.get("reserved_bytes", 0)) + outside_allocator
+            )
+        self.observe_peaks(readings)
         if not self._peaks.get("reserved_bytes") and not self._details.get("oom"):
             return None
-        fields: dict[str, Any] = {**self._peaks, **self._details}
+        fields: dict[str, Any] = {"rank": global_rank(), **self._peaks, **self._details}
         return Profile(
             gpu_name=properties.name,
             gpu_total_bytes=properties.total_memory,
@@ -78,7 +92,6 @@ class Meter:
             fingerprint=self._attempt.fingerprint,
             run_id=self._attempt.run_id,
             attempt=self._attempt.number,
-            rank=global_rank(),
             versions={name: str(sys.modules[name].__version__) for name in _LIBRARIES if _has_version(name)},
             allocator_settings=os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
             **fields,
@@ -111,5 +124,4 @@ def meter_for(attempt: Attempt) -> Meter:
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether `error` is CUDA running out of memory, inside PyTorch's allocator or outside it."""
-    phrases = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES)

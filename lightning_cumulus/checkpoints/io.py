@@ -1,0 +1,85 @@
+"""`CumulusCheckpointIO`: safe writes for `ModelCheckpoint` and `trainer.save_checkpoint`."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from cumulus.checkpoints import CheckpointStore
+from cumulus.errors import InputError
+from cumulus.files import replacing
+from cumulus.storage import Location
+from lightning_cumulus.checkpoints.background import Background
+from lightning_cumulus.checkpoints.files import MAIN_FILE, write
+
+
+class CumulusCheckpointIO(CheckpointIO):
+    """Streams a checkpoint to its path, which holds either the old file or the new one whenever the process dies.
+
+    With `background`, a save returns once the state is copied to host memory, and the file appears later.
+    Loading also accepts a folder of `CumulusCallback`'s checkpoints, and takes the newest that is undamaged.
+    """
+
+    def __init__(self, *, background: bool = False) -> None:
+        self._in_background = background
+        self._background = Background()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: "str | os.PathLike[str]", storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise InputError("storage_options", storage_options, "is not supported", "Configure fsspec instead.")
+        target = Location.parse("checkpoint path", path)
+        if self._in_background:
+            copy = self._background.copy(checkpoint)
+            self._background.start(lambda: write_whole(copy, target))
+        else:
+            write_whole(checkpoint, target)
+
+    def load_checkpoint(
+        self, path: "str | os.PathLike[str]", map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._background.wait()
+        with main_file(path).open("rb") as stream:
+            return dict(torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only))
+
+    def remove_checkpoint(self, path: "str | os.PathLike[str]") -> None:
+        # ModelCheckpoint removes the old file right after saving the new one, which must be on disk by then.
+        target = Location.parse("checkpoint path", path)
+        if self._in_background:
+            self._background.then(target.remove)
+        else:
+            target.remove()
+
+    def teardown(self) -> None:
+        self._background.wait()
+        self._background.release()
+
+
+def write_whole(checkpoint: dict[str, Any], target: Location) -> None:
+    if target.local_path:
+        with replacing(target.local_path) as stream:
+            write(checkpoint, stream)
+        return
+    # An object store shows a file only once its upload is complete, but fsspec completes it even after an error.
+    upload = target.filesystem.open(target.path, "wb", autocommit=False)
+    try:
+        with upload:
+            write(checkpoint, upload)
+    except BaseException:
+        upload.discard()
+        raise
+    upload.commit()
+
+
+def main_file(path: "str | os.PathLike[str]") -> Location:
+    """The file that `path` stands for: itself, or that of one checkpoint's folder, or the newest in a store."""
+    location = Location.parse("checkpoint path", path)
+    if not location.filesystem.isdir(location.path):
+        return location
+    if MAIN_FILE in location.names():
+        return location / MAIN_FILE
+    if (newest := CheckpointStore(location.url).latest()) is None:
+        raise InputError("checkpoint path", location.url, "holds no checkpoint", f"Name a {MAIN_FILE} or its folder.")
+    return newest.location / MAIN_FILE

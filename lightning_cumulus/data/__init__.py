@@ -1,0 +1,1 @@
+"""Putting a data loader back where it was, in the middle of an epoch."""

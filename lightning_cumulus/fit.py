@@ -1,0 +1,246 @@
+"""One `fit` on one rank, from the meeting of the ranks until it finishes or stops."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from cumulus.errors import InputError
+from cumulus.ranks import global_rank
+from cumulus.tracking.events import Status
+from cumulus.vram.meter import is_out_of_memory
+from lightning_cumulus import identity
+from lightning_cumulus.adapter import Internals
+from lightning_cumulus.checkpoints import left_out
+from lightning_cumulus.checkpoints.files import KEY, MAIN_FILE, SingleFile
+from lightning_cumulus.checkpoints.writer import Draft, Writer
+from lightning_cumulus.data.randomness import Generators
+from lightning_cumulus.memory.watch import MemoryWatch, watch_memory
+from lightning_cumulus.options import Options
+from lightning_cumulus.progress import Progress, Stage
+from lightning_cumulus.ranks import Ranks
+from lightning_cumulus.run import Run, Script, starts_from_same_place
+from lightning_cumulus.saving import Saving
+from lightning_cumulus.signals import StopFlag
+from lightning_cumulus.tracking import Tracker
+
+logger = logging.getLogger("cumulus")
+
+
+class Fit:
+    """It is made once the process group exists, and before any logger has started a run."""
+
+    def __init__(
+        self,
+        internals: Internals,
+        options: Options,
+        flag: StopFlag,
+        script: Script,
+        *,
+        ckpt_path: object,
+        weights_only: bool | None,
+    ) -> None:
+        self._internals, self._trainer, self._options, self._flag = internals, internals.trainer, options, flag
+        self._script, self._trusts_ckpt_path = script, weights_only is False
+        self._ckpt_path = _normalised(ckpt_path)
+        self.ranks = Ranks(self._trainer.world_size)
+        self._layout: SingleFile = getattr(self._trainer.strategy, "checkpoint_layout", SingleFile)(self.ranks)
+        self._unplaced = [callback for callback in internals.model_checkpoints() if callback.dirpath is None]
+        self._progress = Progress(internals, self.ranks, options, flag)
+        self._run: Run | None = None
+        self._tracker: Tracker | None = None
+        self._loaded: dict[str, Any] = {}
+        self._rank_state: dict[str, Any] | None = None
+        self._where = self._model_layout = ""
+        self._has_trained = False
+        self.saving: Saving | None = None
+        self.memory: MemoryWatch | None = None
+        self._open()
+        if self._tracker is not None:
+            self._tracker.reattach_loggers()
+        internals.choose_checkpoint(self._choose_checkpoint)
+        internals.replace_training(self._train, sanity_check=lambda: self._rank_state is None)
+
+    def finish(self) -> None:
+        self._close("succeeded", "finished", complete=self._has_trained)
+        if self.ranks.is_first:
+            self.opened.attempt.record_outcome("completed")
+
+    def stop(self, number: int) -> None:
+        """The checkpoint is durable on all ranks."""
+        by_keyboard = number == signal.SIGINT
+        if self.ranks.is_first and not by_keyboard:
+            with suppress(OSError):  # The exit status still says it.
+                self.opened.attempt.record_outcome("preempted")
+        self._close("preempted", "interrupted from the keyboard" if by_keyboard else "preempted")
+        if self._tracker is not None and not by_keyboard:
+            self._tracker.pause_loggers()
+
+    def fail(self, error: BaseException) -> None:
+        if self.saving is not None:
+            with suppress(Exception):  # The error at hand is the one to report.
+                self.saving.writer.close()
+        with suppress(Exception):
+            self._close("failed", f"failed with {type(error).__name__}", oom=is_out_of_memory(error))
+
+    def _close(self, status: Status, message: str, *, complete: bool = False, oom: bool = False) -> None:
+        self._progress.buckets.close()
+        with ExitStack() as last:
+            if self._run is not None:
+                last.callback(self._run.close, status, message)
+            if self.memory is not None:
+                self.memory.close(complete=complete, oom=oom)
+            if self._tracker is not None:
+                self._tracker.flush()
+
+    def leave_ranks(self) -> None:
+        """A launcher that sees one rank exit kills the others, so none leaves before all are done."""
+        self.ranks.wait_for_all()
+        self._layout.close()
+        self.ranks.close()
+
+    def _open(self) -> None:
+        def continues(metadata: dict[str, Any]) -> bool:
+            same_model = self._model_layout in ("", metadata["layout"])
+            return same_model and starts_from_same_place(metadata, self._ckpt_path)
+
+        def open_run() -> Any:
+            # Processes of one launch that do not train together are separate runs.
+            copy = global_rank() if self.ranks.size == 1 else 0
+            label: list[object] = [
+                self._options.name or [self._module_name, self._script.finished_fits[self._module_name]],
+                copy,
+            ]
+            self._run = Run(self._options, self._script, label, self._identity, continues)
+            return self._run.opened
+
+        if not self._model_layout:
+            self._module_name = type(self._trainer.lightning_module).__qualname__
+            self._identity = identity.describe(self._trainer, self._internals.given_loaders())
+        with Generators().preserved():
+            self.opened = self.ranks.from_first(open_run)
+        self._progress.expect_resume(self.opened.newest is not None)
+        if self.ranks.is_first:
+            self._tracker = Tracker(self._internals, self.opened.attempt, self.opened.store_name)
+
+    def _choose_checkpoint(self, path: Any, load: Callable[[], dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
+        module = self._trainer.lightning_module
+        # Only now are the layers there that `setup` and `configure_model` build.
+        self._model_layout = self.ranks.from_first(lambda: identity.layout(module))
+        newest = self.opened.newest
+        if newest is not None and newest.metadata["layout"] != self._model_layout and not self.opened.is_scheduled:
+            if self._run is not None:
+                self._run.close("preempted", "not resumed, since the model has changed")
+            self._open()
+            newest = self.opened.newest
+        self.memory = watch_memory(self._trainer, self.opened.attempt, self.ranks.rank)
+        if self._tracker is not None:
+            self._tracker.remember_loggers()
+        if newest is None:
+            checkpoint = load()
+        else:
+            with Generators().preserved():
+                checkpoint = self._layout.read(newest)
+        self._where = str(path if newest is None else (newest.location / MAIN_FILE).url)
+        self._rank_state = self._progress.rank_state(
+            checkpoint, self._where, trusted=newest is not None or self._trusts_ckpt_path
+        )
+        if KEY in checkpoint:
+            saved = checkpoint[KEY] = {**checkpoint[KEY], "is_own": newest is not None}
+            if newest is None and saved["stage"] == "finished":
+                self._rank_state = None  # The script asks for more training, which Lightning begins by itself.
+            base = module.state_dict() if saved["left_out"] else {}
+            if saved["left_out"] and newest is not None and path:
+                base |= load()["state_dict"]
+            left_out.fill(checkpoint["state_dict"], saved["left_out"], base)
+            self._loaded = checkpoint
+        if newest is not None:
+            self._keep_model_checkpoint_folders(checkpoint)
+            self._internals.restore_after_finders(self._where, self._loaded)
+        self._progress.expect_resume(self._rank_state is not None)
+        return (self._where if checkpoint else path), dict(checkpoint)
+
+    def _keep_model_checkpoint_folders(self, checkpoint: dict[str, Any]) -> None:
+        """A logger's new version moves the default folder, and `ModelCheckpoint` would then forget its best models."""
+        for callback in self._unplaced:
+            folder = checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath")
+            if folder and self.ranks.from_first(Path(folder).is_dir):
+                callback.dirpath = folder
+
+    def _train(self, lightnings_loop: Callable[[], None]) -> None:
+        internals, attempt = self._internals, self.opened.attempt
+        self._progress.note_start(self._loaded, self._where)
+        store = attempt.checkpoints(self.opened.store_name, keep=self._options.keep_last)
+        if self.opened.newest is not None:
+            store.resumed_from(self.opened.newest)
+        writer = Writer(store, self._layout, attempt.events if self.ranks.is_first else None)
+        self.saving = Saving(internals, self._options, self.ranks, self._flag, writer, self._draft)
+        internals.watch_batches(before=self.saving.before_batch, after=self._after_batch)
+        if self._tracker is not None:
+            self._tracker.log_parameters()
+            internals.watch_metrics(self._tracker.receive)
+        if self._rank_state is None:
+            self._loaded.clear()
+            lightnings_loop()
+        elif (stage := self._resume(self._rank_state)) != "finished":
+            internals.continue_training(after_batch=stage == "after_batch")
+        self.saving.finish()
+
+    def _resume(self, state: dict[str, Any]) -> Stage:
+        assert self.saving is not None
+        stage = self._progress.take_up(self._loaded, state)
+        self._loaded.clear()
+        state.clear()
+        if self.opened.newest is not None:
+            self.saving.is_saved_at(stage)
+        differences = self._progress.differences()
+        if self.ranks.is_first:
+            place = f"epoch {self._trainer.current_epoch}, batch {self._internals.batches_done}"
+            place = "the end of this fit" if stage == "finished" else f"{place} (step {self._trainer.global_step})"
+            hint = "" if self.opened.is_scheduled or not self.opened.newest else " CUMULUS_RESUME=0 starts afresh."
+            logger.warning("Resuming at %s from %s.%s", place, self._where, hint)
+            self.opened.attempt.events.note(f"resumed at {place}")
+            if differences:
+                logger.warning("This resume is not exact: %s.", "; ".join(differences))
+                self.opened.attempt.events.note(f"not exact: {'; '.join(differences)}")
+        self.saving.stop_if_asked(stage)
+        return stage
+
+    def _after_batch(self) -> None:
+        assert self.saving is not None
+        self._has_trained = True
+        self._progress.buckets.settle()
+        self.saving.after_batch()
+
+    def _draft(self, stage: Stage, pinned: bool) -> Draft:
+        if self._tracker is not None:
+            self._tracker.flush()
+        metadata = {
+            "stage": stage,
+            "epoch": self._trainer.current_epoch,
+            "batch": self._internals.batches_done,
+            "step": self._trainer.global_step,
+            "layout": self._model_layout,
+            "ckpt_path": self.opened.newest.metadata["ckpt_path"] if self.opened.newest else self._ckpt_path,
+            "own_folders": [
+                self.opened.attempt.checkpoint_url,
+                *(str(callback.dirpath) for callback in self._internals.model_checkpoints()),
+            ],
+        }
+        return Draft(self._progress.take_down(stage), metadata, pinned)
+
+
+def check_strategy(internals: Internals) -> None:
+    strategies, strategy = internals.lightning("strategies"), internals.trainer.strategy
+    whole_model = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    if not whole_model or isinstance(strategy, strategies.DeepSpeedStrategy | strategies.XLAStrategy):
+        fix = "Use one device or DDP, or strategy='cumulus_sharded' to shard the model."
+        raise InputError("strategy", type(strategy).__name__, "is not one that CumulusCallback can resume", fix)
+
+
+def _normalised(ckpt_path: Any) -> str | None:
+    text = os.fspath(ckpt_path) if ckpt_path else None
+    return text if text is None or text in ("last", "hpc", "best") or "://" in text else os.path.realpath(text)

@@ -1,0 +1,1 @@
+"""What a fit uses of its GPU, and the workload that uses it."""

@@ -1,0 +1,60 @@
+"""Agreement between the ranks of a fit."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Collectives on a gloo group of their own. They use host memory only, so they never wait for a GPU."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.rank = dist.get_rank() if size > 1 else 0
+        self.group: Any = dist.new_group(backend="gloo") if size > 1 else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def largest(self, *values: int) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor.tolist()
+
+    def wait_for_all(self) -> None:
+        self.largest(0)
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's value on the first rank, and nothing on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_first else []
+        dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """The first rank computes it. If that fails, all ranks fail, and none is left waiting."""
+        if self.size == 1:
+            return compute()
+        outcome: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                outcome[0] = compute()
+            except Exception as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, src=0, group=self.group)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return cast(T, outcome[0])
+
+    def close(self) -> None:
+        if self.group is not None and dist.is_initialized():
+            dist.destroy_process_group(self.group)
+            self.group = None

@@ -1,0 +1,135 @@
+"""The run that a fit belongs to: a scheduled job, or a standalone run that is found again by its command."""
+
+import os
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from cumulus.attempt import Attempt
+from cumulus.checkpoints import Checkpoint, CheckpointStore
+from cumulus.files import read_record, write_record
+from cumulus.home import Home
+from cumulus.locks import ProcessLock
+from cumulus.runs import StandaloneRun
+from cumulus.tracking.events import Status
+from lightning_cumulus.identity import digest
+from lightning_cumulus.options import Options
+
+FORMAT_VERSION = 1
+_STANDALONE_STORE = "fit"
+
+
+@dataclass
+class Script:
+    """One execution of the script, which may fit several times."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    finished_fits: Counter[str] = field(default_factory=Counter)
+    """By class of module."""
+    is_catching_up: bool = False
+    """It is passing through fits that an interrupted execution had finished."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What the first rank tells the others."""
+
+    attempt: Attempt
+    store_name: str
+    newest: Checkpoint | None
+    is_scheduled: bool
+
+
+class Run:
+    """Exists on the first rank only."""
+
+    def __init__(
+        self,
+        options: Options,
+        script: Script,
+        label: list[object],
+        identity: Mapping[str, object],
+        continues: Callable[[dict[str, Any]], bool],
+    ) -> None:
+        """`label` tells the fits of one script apart. `continues` judges an earlier run's newest metadata."""
+        self._script, self._continues = script, continues
+        self._standalone: StandaloneRun | None = None
+        self._unfinished: ProcessLock | None = None
+        self._was_finished = False
+        # Within a job the code and arguments are fixed, and a hyperparameter that changes is a time stamp or the like.
+        if (attempt := Attempt.from_environment()) is not None:
+            name = f"fit-{digest(label)[:8]}"
+            if options.checkpoint_dir is not None:
+                attempt = attempt.with_checkpoints_under(options.checkpoint_dir)
+        else:
+            self._standalone = StandaloneRun(
+                {"fit": label, **identity},
+                root=options.checkpoint_dir,
+                resume=options.resume,
+                alone=True,
+                resumable=self._is_resumable,
+            )
+            attempt, name = self._standalone.attempt, _STANDALONE_STORE
+        try:
+            store = attempt.checkpoints(name, keep=options.keep_last)
+            store.claim()
+            self.opened = Opened(replace(attempt), name, store.latest(), is_scheduled=self._standalone is None)
+            attempt.clear_outcome()
+            if self._standalone is not None:
+                self._mark_script_unfinished(attempt)
+        except BaseException as error:
+            self.close("failed", f"failed with {type(error).__name__}")
+            raise
+
+    def close(self, status: Status, message: str) -> None:
+        if self._standalone is not None:
+            self._standalone.close(status, message)
+        if self._unfinished is not None:
+            if status == "succeeded":
+                self._unfinished.path.unlink(missing_ok=True)
+            self._unfinished.release()
+
+    def _is_resumable(self, attempt: Attempt, finished: bool) -> bool:
+        if finished and not self._script_was_interrupted(attempt):
+            return False
+        saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
+        resumable = self._continues(saved[0].metadata) if saved else not finished
+        self._was_finished = finished and resumable
+        return resumable
+
+    def _script_was_interrupted(self, attempt: Attempt) -> bool:
+        """Whether a later fit of the same execution was cut short. Then a rerun must not repeat this one."""
+        record = read_record(_script_record(attempt), FORMAT_VERSION)
+        if record is None:
+            return False
+        if self._script.is_catching_up and record["script"] == self._script.id:
+            return True
+        mark = ProcessLock(_mark(record["script"]))
+        return mark.path.exists() and not mark.is_held()
+
+    def _mark_script_unfinished(self, attempt: Attempt) -> None:
+        self._script.is_catching_up = self._was_finished
+        if record := read_record(_script_record(attempt), FORMAT_VERSION):
+            self._script.id = record["script"]
+        write_record(_script_record(attempt), {"script": self._script.id}, FORMAT_VERSION)
+        self._unfinished = ProcessLock(_mark(self._script.id))
+        self._unfinished.acquire(timeout=1)
+
+
+def _script_record(attempt: Attempt) -> Path:
+    return attempt.folder.path / "script.json"
+
+
+def _mark(script_id: str) -> Path:
+    return Home.locate().runs / f"{script_id}.unfinished"
+
+
+def starts_from_same_place(metadata: Mapping[str, Any], ckpt_path: str | None) -> bool:
+    """A `ckpt_path` that is new means another run, unless it is one that the interrupted run wrote itself."""
+    if ckpt_path in (metadata["ckpt_path"], "last", "hpc"):
+        return True
+    folders = (f"{folder.rstrip(os.sep)}{os.sep}" for folder in metadata["own_folders"])
+    return ckpt_path is not None and ckpt_path.startswith(tuple(folders))

@@ -1,0 +1,129 @@
+"""A preempted run sees what the same run sees without Cumulus: each batch once, and the same weights at the end."""
+
+import signal
+
+import pytest
+
+PLACES = ["train 0 0", "train 0 3", "train 0 5", "train 1 1", "validation 1 1", "train 2 2"]
+
+CASES = {
+    "no workers": {},
+    "workers": {"workers": 2},
+    "persistent workers": {"workers": 2, "persistent": True},
+    "persistent workers, cut short": {
+        "workers": 2,
+        "persistent": True,
+        "samples": 64,
+        "trainer": {"limit_train_batches": 7},
+    },
+    "user generator": {"data": "generator"},
+    "sampler that shuffles in place": {"data": "in_place"},
+    "the same with persistent workers": {"data": "in_place", "workers": 2, "persistent": True},
+    "sampler that draws as it goes": {"data": "lazy"},
+    "the same with workers": {"data": "lazy", "workers": 1},
+    "dataset's own generator": {"data": "own_generator"},
+    "the same in persistent workers": {"data": "own_generator", "workers": 2, "persistent": True},
+    "DataLoader subclass": {"data": "subclass"},
+    "two loaders, cycled": {"data": "max_size_cycle"},
+    "stateful loader": {"data": "stateful"},
+    "stateful loader with workers": {"data": "stateful", "workers": 2},
+    "stream": {"data": "stream"},
+    "stream with persistent workers": {"data": "stream", "workers": 2, "persistent": True},
+    "reloaded loaders": {"trainer": {"reload_dataloaders_every_n_epochs": 2}},
+    "accumulation": {"trainer": {"accumulate_grad_batches": 2}},
+    "accumulation scheduler": {"callbacks": ["accumulation"]},
+    "manual optimisation": {"manual": True, "samples": 28},
+    "bf16 autocast": {"trainer": {"precision": "bf16-mixed"}},
+    "OneCycle": {"scheduler": "one_cycle"},
+    "plateau": {"scheduler": "plateau", "worsens": 1},
+    "early stopping": {
+        "callbacks": ["early_stopping", "best"],
+        "worsens": 1,
+        "trainer": {"max_epochs": 9, "logger": True},
+    },
+    "weight averaging": {"callbacks": ["averaging"], "batch_norm": True},
+    "validation within the epoch": {"trainer": {"val_check_interval": 2}},
+    "max_steps": {"trainer": {"max_steps": 15, "max_epochs": None}},
+}
+
+
+@pytest.mark.parametrize("config", CASES.values(), ids=CASES)
+def test_a_run_preempted_many_times_equals_one_without_the_callback(runs, config, caplog):
+    expected = runs.uninterrupted(config)
+    for place in PLACES:
+        assert runs.here(config, stop_at=place) == 75, place
+    assert runs.here(config) == 0
+    assert runs.trace() == expected  # The attempts append to one trace, so a restart from scratch would show.
+    assert caplog.text.count("Resuming at") == len(PLACES)
+    assert "not exact" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("place", "batches_seen"),
+    [("setup", 0), ("sanity", 0), ("validation 0 0", 6), ("epoch_end 0", 6), ("train 2 5", 18), ("epoch_end 2", 18)],
+)
+def test_a_signal_outside_a_training_step_stops_before_the_next_one(runs, place, batches_seen):
+    expected = runs.uninterrupted({})
+    assert runs.here({}, stop_at=place, SIGNAL="SIGUSR1") == 75
+    assert len(runs.batches()) == batches_seen
+    assert runs.here({}) == 0
+    assert runs.trace() == expected
+
+
+def test_a_long_validation_is_left_and_run_again_with_the_weights_from_before_it(runs):
+    config = {"callbacks": ["averaging"]}
+    expected = runs.uninterrupted(config)
+    assert runs.here(config, stop_at="validation 0 1") == 75
+    assert [line[0] for line in runs.trace()] == ["train"] * 6
+    assert runs.here(config) == 0
+    assert runs.trace() == expected
+
+
+def test_a_signal_during_accumulation_waits_for_the_optimizer_step(runs):
+    assert runs.here({"trainer": {"accumulate_grad_batches": 3}}, stop_at="train 0 0") == 75
+    assert runs.batches() == [(0, 0), (0, 1), (0, 2)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_skipped_samples_are_not_loaded(runs, tmp_path, workers):
+    config = {"workers": workers, "scheduler": "one_cycle", "trainer": {"max_epochs": 1}}
+    assert runs.here(config, stop_at="train 0 2") == 75
+    assert runs.here(config, LOADS=tmp_path / "loads") == 0
+    remaining = [index for line in runs.trace()[3:6] for index in line[5][0]]
+    assert sorted(map(int, (tmp_path / "loads").read_text().split())) == sorted(remaining)
+
+
+def test_replaying_a_stream_shows_progress(runs, capsys):
+    assert runs.here({"data": "stream"}, stop_at="train 0 2") == 75
+    assert runs.here({"data": "stream"}) == 0
+    assert "Replaying batches" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "difference"),
+    [({"workers": 2}, {"WORKERS": 0}, "from 2 to 0 workers"), ({"data": "late_generator"}, {}, "own random generator")],
+)
+def test_what_cannot_be_exact_still_sees_each_sample_once_and_says_so_once(runs, caplog, config, change, difference):
+    assert runs.here(config, stop_at="train 1 2") == 75
+    assert runs.here(config, **change) == 0
+    second_epoch = [index for line in runs.trace() if line[:2] == ["train", 1] for index in line[5][0]]
+    assert sorted(second_epoch) == list(range(24))
+    assert caplog.text.count(difference) == 1
+
+
+@pytest.mark.parametrize("place", ["sanity", "train 1 2", "validation 1 1"])
+def test_a_signal_to_the_whole_group_spares_the_loader_workers(runs, place):
+    config = {"workers": 2}
+    runs.process(config, stop_at=place, WHOLE_GROUP=1, expect=75)
+    assert "Resuming at" in runs.process(config).output
+    assert runs.trace() == runs.uninterrupted(config)
+
+
+@pytest.mark.parametrize(("every", "redone"), [(4, 3), (6, 5)])
+def test_after_sigkill_a_run_continues_from_its_last_periodic_checkpoint(runs, every, redone):
+    config = {"workers": 2, "persistent": True, "cumulus": {"every_n_steps": every}}
+    expected = runs.uninterrupted(config)
+    runs.process(config, "killed", stop_at="train 1 5", SIGNAL="SIGKILL", expect=-signal.SIGKILL)
+    runs.process(config)
+    assert runs.batches() == runs.batches("stock")[11 - redone :]
+    assert runs.trace() == expected[-len(runs.trace()) :]
