@@ -22,7 +22,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 300
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 300
 
 # Runs from the source tree with whichever Python has CUDA, and fails if that Python sees no GPU.
 gpu-check:

@@ -6,9 +6,10 @@ from cumulus.errors import CumulusError, InputError
 
 if TYPE_CHECKING:
     from cumulus.job import CumulusJob
+    from cumulus_scheduler.client import CumulusClient
 
 __version__ = "0.1.0"
-__all__ = ["CumulusError", "CumulusJob", "InputError"]
+__all__ = ["CumulusClient", "CumulusError", "CumulusJob", "InputError"]
 
 
 def __getattr__(name: str) -> object:
@@ -17,4 +18,8 @@ def __getattr__(name: str) -> object:
         from cumulus.job import CumulusJob
 
         return CumulusJob
+    if name == "CumulusClient":
+        from cumulus_scheduler.client import CumulusClient
+
+        return CumulusClient
     raise AttributeError(f"module 'cumulus' has no attribute {name!r}")

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from cumulus.home import Home
@@ -11,7 +12,9 @@ from cumulus.home import Home
 _LONGEST_LOG_BYTES = 10 * 2**20
 
 
-def start_detached(module: str, *arguments: str, home: Home, log: Path) -> "subprocess.Popen[bytes]":
+def start_detached(
+    module: str, *arguments: str, home: Home, log: Path, descriptors: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
     """Run `python -m module` in a session of its own, where neither our exit nor our terminal's signals reach it."""
     log.parent.mkdir(parents=True, exist_ok=True)
     if log.exists() and log.stat().st_size > _LONGEST_LOG_BYTES:
@@ -28,6 +31,7 @@ def start_detached(module: str, *arguments: str, home: Home, log: Path) -> "subp
             # `-m` imports from the working folder first, and the caller's may hold a `queue.py` or a `random.py`.
             cwd=home.root,
             env=environment,
+            pass_fds=descriptors,
             start_new_session=True,
         )
     threading.Thread(target=process.wait, name=f"reap {module}", daemon=True).start()

@@ -52,3 +52,12 @@ def warm(tmp_path):
     scripts = Warm(tmp_path)
     yield scripts
     scripts.close()
+
+
+@pytest.fixture
+def cluster(home, tmp_path):
+    from cluster import Cluster
+
+    scheduler = Cluster(home, tmp_path / "project")
+    yield scheduler
+    scheduler.close()

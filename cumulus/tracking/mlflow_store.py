@@ -53,12 +53,16 @@ def open_client(home: Home, uri: str | None) -> "MlflowClient":
     return MlflowClient(uri or default_uri(home))
 
 
+def is_served(uri: str) -> bool:
+    return uri.startswith(("http://", "https://", "databricks"))
+
+
 def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         # With no server to hold artifacts, MLflow would put them under the working folder.
-        served = client.tracking_uri.startswith(("http", "databricks"))
-        return str(client.create_experiment(name, None if served else home.mlflow_artifacts.as_uri()))
+        location = None if is_served(client.tracking_uri) else home.mlflow_artifacts.as_uri()
+        return str(client.create_experiment(name, location))
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)  # Its name stays taken, so there is no other way in.
     return str(experiment.experiment_id)

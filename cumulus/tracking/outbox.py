@@ -30,27 +30,28 @@ def follower_lock(folder: RunFolder) -> ProcessLock:
     return ProcessLock(folder.path / "following.lock")
 
 
-def request(home: Home, folder: RunFolder) -> None:
+def request(home: Home, folder: RunFolder, *, start: bool = True) -> None:
     """Have the run's events so far shipped soon. Never waits for MLflow, and never fails."""
     try:
         outbox(home).mkdir(parents=True, exist_ok=True)
         # A name of its own, so that the shipper cannot remove a request made while it served an earlier one.
         (outbox(home) / f"{folder.run_id}.{uuid.uuid4().hex[:8]}").symlink_to(folder.path)
-        start_shipper(home)
+        if start:
+            start_shipper(home)
     except OSError as error:
         logger.warning("Cannot ship %s to MLflow (%s). Run `cumulus sync` later.", folder.run_id, error)
 
 
-def follow(home: Home, folder: RunFolder) -> ProcessLock:
+def follow(home: Home, folder: RunFolder, *, start: bool = True) -> ProcessLock:
     """Have the run shipped as it goes, until the returned lock is released or this process dies."""
     lock = follower_lock(folder)
     lock.acquire(timeout=1)
-    request(home, folder)
+    request(home, folder, start=start)
     return lock
 
 
 def start_shipper(home: Home) -> None:
-    if os.environ.get("CUMULUS_AUTO_SYNC") == "0":
+    if os.environ.get("CUMULUS_AUTO_SYNC") == "0" or not any(outbox(home).glob("*")):
         return
     with starting_lock(home):
         if not shipper_lock(home).is_held():

@@ -1,0 +1,1 @@
+"""Queues jobs, and packs them onto GPUs by their predicted memory. `cumulus.CumulusClient` is the way in."""

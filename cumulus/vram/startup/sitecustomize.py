@@ -1,0 +1,53 @@
+"""Python imports this at start-up in every process of a job, since the scheduler puts its folder on PYTHONPATH.
+
+It waits for the script to import torch, and then sets the memory cap and the profiler up. It must stay this small.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+
+class _AfterTorch:
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_then_guard(module: ModuleType) -> None:
+            execute(module)
+            try:
+                from cumulus.vram.guard import guard_process
+
+                guard_process()
+            except Exception as error:  # The script may have started another Python, which need not have Cumulus.
+                print(f"Cumulus cannot cap or profile this process's GPU memory: {error!r}", file=sys.stderr)
+
+        spec.loader.exec_module = execute_then_guard  # type: ignore[method-assign]
+        return spec
+
+
+def _run_the_one_that_this_hides() -> None:
+    here = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would add milliseconds to every start.
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != here])
+    if spec is not None and spec.loader is not None and spec.origin != __file__:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+sys.meta_path.insert(0, _AfterTorch())
+_run_the_one_that_this_hides()

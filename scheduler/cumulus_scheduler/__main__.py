@@ -1,0 +1,3 @@
+from cumulus_scheduler.cli import main
+
+main()

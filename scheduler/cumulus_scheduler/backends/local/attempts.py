@@ -1,0 +1,163 @@
+"""Starting, stopping and settling attempts: each change to the queue, together with what it means for processes."""
+
+import logging
+import os
+import sqlite3
+import subprocess
+import time
+from contextlib import suppress
+
+from cumulus.errors import CumulusError
+from cumulus.home import Home
+from cumulus.processes import start_detached
+from cumulus.tracking import outbox
+from cumulus_scheduler.backends.local.machine import GpuState, Machine
+from cumulus_scheduler.backends.local.queue import Queue, decode_request
+from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.learning import learn_from
+from cumulus_scheduler.lifecycle import Step, next_step
+from cumulus_scheduler.placement.records import Share
+from cumulus_scheduler.supervision.process_tree import kill_strays
+from cumulus_scheduler.supervision.records import AttemptFiles, Exit, ExitKind, Launch, read_exits
+
+HELD_REASON = "Held. `cumulus release` lets it run."
+
+logger = logging.getLogger("cumulus")
+
+
+def mark_stopping(queue: Queue, row: sqlite3.Row, kind: ExitKind, message: str) -> None:
+    """Note that a running job must stop. A cancellation overrides an eviction, and nothing overrides it."""
+    if row["stop"] is None or (kind == "cancelled" != row["stop"]):
+        queue.update(row["job_id"], stop=kind, reason=message)
+
+
+def send_stops(home: Home, queue: Queue) -> None:
+    """Tell the supervisors. After the queue has it, so that whoever dies in between, the next pass tells them."""
+    for row in queue.running_rows():
+        if row["stop"] is not None:
+            files = AttemptFiles(JobFolder.of(home, row["job_id"]), row["attempt"])
+            files.request_stop(Exit(row["stop"], row["reason"]))
+
+
+class Attempts:
+    """The daemon's side of every attempt."""
+
+    def __init__(self, home: Home, queue: Queue) -> None:
+        self._home, self._queue = home, queue
+        self._supervisors: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, job_id: str, share: Share, reason: str, machine: Machine, protection_seconds: float) -> bool:
+        """Returns False if another user's daemon took the memory first."""
+        reservation = machine.reservations.publish(dict(zip(share.gpu_ids, share.vram_bytes, strict=True)))
+        try:
+            # Publish, then look: of two daemons that race, at least one sees the other. No lock that a user could hog.
+            if self._is_overbooked(share, machine.gpus()):
+                return False
+            with self._queue.transaction():
+                row = self._queue.row(job_id)
+                if row is None or row["status"] != "pending" or row["held"]:
+                    return True
+                attempt, now = row["attempt"] + 1, time.time()
+                protected_until = now + protection_seconds if row["evictions"] else 0
+                self._queue.update(job_id, status="running", attempt=attempt, share=share, reason=reason)
+                self._queue.update(job_id, started_at=now, protected_until=protected_until)
+            self._launch(row, attempt, share, reason, reservation)
+            return True
+        finally:
+            os.close(reservation)
+
+    def settle(self, largest_gpu_bytes: int) -> None:
+        """Move on every job whose attempt is over, whichever daemon started it."""
+        for row in self._queue.running_rows():
+            folder = JobFolder.of(self._home, row["job_id"])
+            if self._is_over(folder, row["attempt"]):
+                self._supervisors.pop(row["job_id"], None)
+                self._move_on(folder, self._next_step(folder, row, largest_gpu_bytes))
+
+    def _is_overbooked(self, share: Share, gpus: list[GpuState]) -> bool:
+        free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus}
+        for held in [share, *(job.shares[0] for job in self._queue.running())]:
+            for gpu_id, size in zip(held.gpu_ids, held.vram_bytes, strict=True):
+                free[gpu_id] = free.get(gpu_id, 0) - size
+        return any(free[gpu_id] < 0 for gpu_id in share.gpu_ids)
+
+    def _launch(self, row: sqlite3.Row, attempt: int, share: Share, reason: str, reservation: int) -> None:
+        folder = JobFolder.of(self._home, row["job_id"])
+        files = AttemptFiles(folder, attempt)
+        try:
+            limit = folder.job().spec.time_limit_seconds
+            launch = Launch(
+                attempt=attempt,
+                gpu_ids=list(share.gpu_ids),
+                share_bytes=min(share.vram_bytes, default=None),
+                is_capped=decode_request(row["request"]).vram_bytes in share.vram_bytes,
+                seconds_left=limit and limit - sum(exit.seconds for exit in read_exits(folder, attempt)),
+            )
+            files.write_launch(launch)
+            folder.event_log(attempt).status("running", reason)
+            self._supervisors[row["job_id"]] = start_detached(
+                "cumulus_scheduler.backends.local.supervise",
+                *(row["job_id"], str(attempt), str(reservation)),
+                home=self._home,
+                log=files.supervisor_log,
+                descriptors=[reservation],
+            )
+            logger.info("%s attempt %d: %s", row["job_id"], attempt, reason)
+        except CumulusError as error:
+            files.write_exit(Exit("over_limit", f"could not start: {error}"))
+
+    def _is_over(self, folder: JobFolder, attempt: int) -> bool:
+        files = AttemptFiles(folder, attempt)
+        with suppress(CumulusError):
+            if files.exit() is not None:
+                return True
+        ours = self._supervisors.get(folder.run_id)
+        if (ours is not None and ours.poll() is None) or not files.lock.acquire():
+            return False
+        # A supervisor that is only now starting gets the lock after us, finds this exit, and runs nothing.
+        try:
+            if kill_strays(folder, attempt):
+                return False
+            with suppress(CumulusError):
+                if files.exit() is not None:
+                    return True
+            files.write_exit(Exit("lost", "lost its supervisor, to a kill or a reboot"))
+            return True
+        finally:
+            files.lock.release()
+
+    def _next_step(self, folder: JobFolder, row: sqlite3.Row, largest_gpu_bytes: int) -> tuple[Step, int | None]:
+        request = decode_request(row["request"])
+        try:
+            job, exits = folder.job(), read_exits(folder, row["attempt"])
+        except CumulusError as error:
+            return Step("failed", str(error), request), None
+        learn_from(self._home, folder, job, row["attempt"])
+        return next_step(job, request, exits, largest_gpu_bytes=largest_gpu_bytes), exits[-1].exit_code
+
+    def _move_on(self, folder: JobFolder, ending: tuple[Step, int | None]) -> None:
+        step, exit_code = ending
+        with self._queue.transaction():
+            row = self._queue.row(folder.run_id)
+            assert row is not None
+            if row["stop"] == "cancelled" and step.status != "succeeded":
+                step = Step("cancelled", row["reason"], step.request)
+            if step.requeues:
+                self._queue.update(
+                    folder.run_id,
+                    status="pending",
+                    reason=HELD_REASON if row["held"] else step.message,
+                    request=step.request,
+                    evictions=row["evictions"] + (step.status == "preempted"),
+                    share=None,
+                    stop=None,
+                )
+            else:
+                self._queue.end(folder.run_id, step.status, step.message, exit_code)
+            # Inside the transaction: an event may then be written twice, but is never missing.
+            events = folder.event_log(row["attempt"])
+            events.status(step.status, step.message)
+            if step.status == "preempted":
+                events.status("pending", "requeued")
+            outbox.request(self._home, folder)
+        logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], step.status)

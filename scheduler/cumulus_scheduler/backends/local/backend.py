@@ -1,0 +1,165 @@
+"""The client's side of the local backend."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+
+from cumulus.errors import CumulusError, InputError, suggest
+from cumulus.home import Home
+from cumulus.tracking import outbox
+from cumulus_scheduler.backends.local.attempts import HELD_REASON, mark_stopping, send_stops
+from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.local.machine import Machine
+from cumulus_scheduler.backends.local.queue import Queue
+from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.placement import Evict, Start, Waiting, refusal, schedule
+from cumulus_scheduler.reports import GpuReport, JobReport, NodeReport
+from cumulus_scheduler.settings import Settings
+
+
+class LocalBackend:
+    """Opens the queue for each call, so one client can serve many threads."""
+
+    def __init__(self, home: Home, settings: Settings) -> None:
+        self._home, self._settings = home, settings
+        self._daemon = DaemonControl(home)
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        machine = Machine(self._home, self._settings, self._settings.simulated_gpus)
+        node = machine.node(machine.gpus())
+        for job in {job.request: job for job in jobs}.values():
+            if job.request.gpu_count and not node.gpus:
+                problem = f"cannot be met: there is no GPU to use. {machine.driver_problem or 'Check allowed_gpus.'}"
+                fix = "Set CUMULUS_SIMULATED_GPUS=24 to try Cumulus on the CPU, or gpu_count=0 for a CPU job."
+                raise InputError("gpu_count", job.request.gpu_count, problem.rstrip("."), fix)
+            if reason := refusal([node], job.request):
+                problem = f"can never run here: it asks for {job.sizing}. {reason.rstrip('.')}"
+                fix = "Ask for less, or see with `cumulus predict --gpu` what would make it fit."
+                raise InputError("job", job.name, problem, fix)
+
+    def preview(self, jobs: Sequence[Job]) -> str:
+        job, now = jobs[0], time.time()
+        with Queue(self._home) as queue:
+            machine = Machine(self._home, self._settings, self._settings.simulated_gpus)
+            waiting = [*queue.waiting()[0], Waiting(job.job_id, job.request, job.spec.priority, now)]
+            nodes = [machine.node(machine.gpus(), queue.fact("drained"))]
+            decisions = schedule(nodes, queue.running(), waiting, now=now, past=queue.past_requests())
+        if victims := [item.job_id for item in decisions if isinstance(item, Evict) and item.for_job_id == job.job_id]:
+            return f"It would evict {', '.join(victims)}, and then start."
+        decision = next(item for item in decisions if item.job_id == job.job_id)
+        return f"It would {'start now' if isinstance(decision, Start) else 'wait'}. {decision.reason}"
+
+    def enqueue(self, jobs: Sequence[Job]) -> None:
+        self._daemon.start()
+        with Queue(self._home) as queue, queue.transaction():
+            wanted, current = self._settings.simulated_gpus, self._simulated_gpus(queue)
+            if wanted != current and jobs[0].request.gpu_count:
+                kind = f"simulated GPUs ({','.join(f'{size:g}' for size in current)})" if current else "real GPUs"
+                raise CumulusError(
+                    f"Unfinished jobs in {self._home.root} use {kind}, and CUMULUS_SIMULATED_GPUS now says otherwise. "
+                    "Set it to match, let them finish, or use another CUMULUS_HOME."
+                )
+            queue.set_fact("simulated_gpus", current)
+            queue.add(jobs)
+        self._daemon.wake()
+
+    def reports(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:
+        with Queue(self._home) as queue:
+            reports = queue.reports(job_id, ended_since=ended_since)
+        if not all(report.status.is_final for report in reports):
+            self._daemon.start()
+        return reports
+
+    def poll_seconds(self) -> float:
+        return 0.1
+
+    def cancel(self, job_ids: Sequence[str]) -> None:
+        with Queue(self._home) as queue:
+            with queue.transaction():
+                for row in _unfinished(queue, job_ids):
+                    if row["status"] == "running":
+                        mark_stopping(queue, row, "cancelled", "cancelled by its owner")
+                        continue
+                    queue.end(row["job_id"], "cancelled", "cancelled by its owner")
+                    folder = JobFolder.of(self._home, row["job_id"])
+                    folder.event_log(row["attempt"]).status("cancelled", "cancelled by its owner")
+                    outbox.request(self._home, folder)
+            send_stops(self._home, queue)
+        self._nudge()
+
+    def hold(self, job_ids: Sequence[str], held: bool) -> None:
+        with Queue(self._home) as queue, queue.transaction():
+            for row in _unfinished(queue, job_ids):
+                queue.update(row["job_id"], held=held)
+                if row["status"] == "pending" and held != row["held"]:
+                    queue.update(row["job_id"], reason=HELD_REASON if held else "Released.")
+                elif row["status"] == "running" and held and row["preemptible"]:
+                    mark_stopping(queue, row, "preempted", "held by its owner")
+        self._nudge()
+
+    def set_priority(self, job_ids: Sequence[str], priority: int) -> None:
+        with Queue(self._home) as queue, queue.transaction():
+            for row in _unfinished(queue, job_ids):
+                queue.update(row["job_id"], priority=priority)
+        self._nudge()
+
+    def forget(self, job_ids: Sequence[str]) -> None:
+        with Queue(self._home) as queue, queue.transaction():
+            queue.remove(job_ids)
+
+    def nodes(self) -> list[NodeReport]:
+        with Queue(self._home) as queue:
+            machine = Machine(self._home, self._settings, self._simulated_gpus(queue))
+            running, drained = queue.running(), queue.fact("drained")
+        gpus = []
+        for gpu in machine.gpus():
+            shares = {
+                job.job_id: share.vram_bytes[share.gpu_ids.index(gpu.id)]
+                for job in running
+                for share in job.shares
+                if gpu.id in share.gpu_ids
+            }
+            owner_is_back = self._settings.yield_to_owner and gpu.has_outsider
+            report = GpuReport(
+                id=gpu.id,
+                index=gpu.index,
+                model=gpu.model,
+                memory_bytes=gpu.memory_bytes,
+                reserved_bytes=sum(shares.values()),
+                foreign_bytes=gpu.foreign_bytes,
+                used_bytes=gpu.used_bytes,
+                unavailable="drained" if gpu.id in drained else "in use by its owner" if owner_is_back else None,
+                job_ids=list(shares),
+            )
+            gpus.append(report)
+        simulated = bool(machine.simulated_gpus)
+        return [
+            NodeReport(
+                name=machine.name, cpus=machine.cpus, ram_bytes=machine.ram_bytes, gpus=gpus, simulated=simulated
+            )
+        ]
+
+    def drain(self, targets: Sequence[str], drained: bool) -> None:
+        (node,) = self.nodes()
+        names = {node.name: [gpu.id for gpu in node.gpus]}
+        names.update({name: [gpu.id] for gpu in node.gpus for name in (gpu.id, str(gpu.index))})
+        for target in targets:
+            if target not in names:
+                raise InputError("GPU or node", target, "is not here", suggest(target, names))
+        chosen = {gpu_id for target in targets or [node.name] for gpu_id in names[target]}
+        with Queue(self._home) as queue, queue.transaction():
+            before = set(queue.fact("drained"))
+            queue.set_fact("drained", sorted(before | chosen if drained else before - chosen))
+        self._nudge()
+
+    def _simulated_gpus(self, queue: Queue) -> list[float]:
+        """The queue remembers them, so its jobs do not depend on which shell happens to restart the daemon."""
+        return queue.fact("simulated_gpus") if queue.has_unfinished_gpu_jobs() else self._settings.simulated_gpus
+
+    def _nudge(self) -> None:
+        self._daemon.start()
+        self._daemon.wake()
+
+
+def _unfinished(queue: Queue, job_ids: Sequence[str]) -> Iterator[sqlite3.Row]:
+    return (row for job_id in job_ids if (row := queue.row(job_id)) is not None and row["ended_at"] is None)

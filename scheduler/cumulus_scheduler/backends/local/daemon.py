@@ -1,0 +1,145 @@
+"""The daemon: whenever anything changes, it settles ended attempts, asks placement what to do, and does it."""
+
+import logging
+import os
+import random
+import select
+import sqlite3
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from cumulus.errors import CumulusError
+from cumulus.files import replacing
+from cumulus.home import Home
+from cumulus.preemption import PreemptionFlag
+from cumulus.tracking import outbox
+from cumulus_scheduler.backends.local.attempts import Attempts, mark_stopping, send_stops
+from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.local.machine import GpuState, Machine
+from cumulus_scheduler.backends.local.queue import Queue
+from cumulus_scheduler.placement import Evict, Share, Start, Wait, schedule
+from cumulus_scheduler.settings import Settings
+
+_BUSY_SECONDS = 1.0
+"""Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
+
+logger = logging.getLogger("cumulus")
+
+
+class Daemon:
+    def __init__(self, home: Home, queue: Queue) -> None:
+        self._home, self._queue = home, queue
+        self._attempts = Attempts(home, queue)
+        self._settings = Settings.load(home)
+        self._settings_time = self._settings_changed_at()
+        self._waits: dict[str, Wait] = {}
+        self._outsider_seen: dict[str, float] = {}
+
+    def run_pass(self) -> float:
+        """Returns how long the next one can wait."""
+        if not self._queue.has_unfinished():
+            return _BUSY_SECONDS
+        self._reload_settings()
+        machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
+        gpus = machine.gpus()
+        self._attempts.settle(max((gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus), default=0))
+        closed = self._closed_gpus(gpus)
+        running = self._queue.running()
+        for job in running:
+            causes = [closed[gpu_id] for gpu_id in job.shares[0].gpu_ids if gpu_id in closed]
+            if causes and job.preemptible and not job.stopping:
+                self._evict(job.job_id, f"Evicted: {causes[0]}")
+
+        waiting, kept_back = self._queue.waiting()
+        claims = {job_id: wait.claim for job_id, wait in self._waits.items() if wait.claim}
+        waiting = [replace(job, claim=claims[job.job_id]) if job.job_id in claims else job for job in waiting]
+        nodes = [machine.node(gpus, list(closed))]
+        decisions = schedule(nodes, running, waiting, now=time.time(), past=self._queue.past_requests())
+
+        waits = {job_id: Wait(job_id, "Its array has max_concurrent tasks under way.") for job_id in kept_back}
+        starts: list[tuple[str, Share, str]] = []
+        for decision in decisions:
+            if isinstance(decision, Evict):
+                self._evict(decision.job_id, decision.reason)
+            elif isinstance(decision, Start):
+                starts.append((decision.job_id, decision.shares[0], decision.reason))
+            else:
+                waits[decision.job_id] = decision
+        send_stops(self._home, self._queue)
+        won = all(self._attempts.start(*start, machine, self._settings.minimum_run_seconds) for start in starts)
+        self._explain(waits)
+        if running:
+            # Not for the supervisors to start: they end all their descendants.
+            outbox.start_shipper(self._home)
+        # Two daemons that both gave way must not meet again.
+        return _BUSY_SECONDS if won else random.uniform(0.02, 0.3)
+
+    def _evict(self, job_id: str, reason: str) -> None:
+        with self._queue.transaction():
+            if (row := self._queue.row(job_id)) is not None:
+                mark_stopping(self._queue, row, "preempted", reason.rstrip("."))
+
+    def _explain(self, waits: dict[str, Wait]) -> None:
+        if changed := [(job_id, wait.reason) for job_id, wait in waits.items() if wait != self._waits.get(job_id)]:
+            with self._queue.transaction():
+                self._queue.explain(changed)
+        self._waits = waits
+
+    def _closed_gpus(self, gpus: list[GpuState]) -> dict[str, str]:
+        """Those where no job may run now, each with the reason."""
+        closed = dict.fromkeys(self._queue.fact("drained"), "its GPU is drained")
+        if self._settings.yield_to_owner:
+            now = time.monotonic()
+            self._outsider_seen.update({gpu.id: now for gpu in gpus if gpu.has_outsider})
+            for gpu_id, seen in self._outsider_seen.items():
+                if now - seen <= self._settings.owner_idle_seconds:
+                    closed[gpu_id] = "the GPU's owner is using it"
+        present = {gpu.id for gpu in gpus}
+        for job in self._queue.running():
+            closed.update({gpu_id: "its GPU is gone" for gpu_id in job.shares[0].gpu_ids if gpu_id not in present})
+        return closed
+
+    def _settings_changed_at(self) -> int | None:
+        return self._home.settings.stat().st_mtime_ns if self._home.settings.exists() else None
+
+    def _reload_settings(self) -> None:
+        if (changed_at := self._settings_changed_at()) != self._settings_time:
+            self._settings_time = changed_at
+            try:
+                self._settings = Settings.load(self._home)
+            except CumulusError as error:
+                logger.warning("Keeping the earlier settings: %s", error)
+
+
+def serve(home: Home) -> None:
+    """Run until SIGTERM, or until the home is removed."""
+    control = DaemonControl(home.create())
+    if not control.lock.acquire(timeout=1):
+        raise CumulusError("A scheduler is running already. `cumulus scheduler stop` ends it.")
+    logging.basicConfig(stream=sys.stderr, level=logging.INFO, format="%(asctime)s %(message)s")
+    stop = PreemptionFlag()
+    stop.install()
+    with Queue(home) as queue:
+        daemon = Daemon(home, queue)
+        with replacing(control.pid_file) as stream:
+            stream.write(str(os.getpid()).encode())
+        with suppress(FileExistsError):
+            os.mkfifo(control.pipe, 0o600)
+        # Open for writing too, or the pipe would read as ended whenever the last client closes it.
+        pipe = os.open(control.pipe, os.O_RDWR | os.O_NONBLOCK)
+        logger.info("Ready, as process %d.", os.getpid())
+        while not stop.is_set() and control.pipe.exists():
+            try:
+                pause = daemon.run_pass()
+            except (OSError, sqlite3.OperationalError) as error:  # A full disk, say. The next pass starts afresh.
+                logger.error("This pass failed: %s", error)
+                pause = _BUSY_SECONDS
+            if select.select([pipe], [], [], pause)[0]:
+                os.read(pipe, 65_536)
+        os.close(pipe)
+
+
+if __name__ == "__main__":
+    serve(Home.locate())

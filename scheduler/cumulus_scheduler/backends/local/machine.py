@@ -1,0 +1,103 @@
+"""This machine as placement sees it: its GPUs, and how much of each other people hold."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from cumulus.home import Home
+from cumulus.units import GIB
+from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
+from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
+from cumulus_scheduler.placement.records import Gpu, Node
+from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.supervision.process_tree import descendants
+
+_DESKTOP_BYTES = GIB
+"""An idle desktop holds less than this, and does not count as the owner at work."""
+
+
+@dataclass(frozen=True)
+class GpuState:
+    id: str
+    index: int
+    model: str
+    memory_bytes: int
+    used_bytes: int | None
+    foreign_bytes: int
+    has_outsider: bool
+    """Whether a program that no Cumulus started is at work on it."""
+
+
+class Machine:
+    def __init__(self, home: Home, settings: Settings, simulated_gpus: Sequence[float]) -> None:
+        self._settings, self.simulated_gpus = settings, list(simulated_gpus)
+        # Pretend GPUs are nobody else's business, unless the settings name a folder to share them through.
+        folder = settings.reservations_folder or (home.scheduler if simulated_gpus else shared_folder())
+        self.reservations = Reservations(Path(folder), home)
+        self.name = socket.gethostname()
+        self.cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.ram_bytes = psutil.virtual_memory().total
+        self.driver_problem: str | None = None
+
+    def gpus(self) -> list[GpuState]:
+        readings = self._readings()
+        reservations = self.reservations.read()
+        any_process = any(reading.process_bytes for reading in readings)
+        covered = [(reservation, _pids(reservation) if any_process else set()) for reservation in reservations]
+        allowed = self._settings.allowed_gpus
+        return [
+            _state(reading, covered, is_real=not self.simulated_gpus)
+            for reading in readings
+            if not allowed or str(reading.index) in allowed or reading.uuid in allowed
+        ]
+
+    def node(self, gpus: Sequence[GpuState], unavailable: Sequence[str] = ()) -> Node:
+        offered = (
+            Gpu(gpu.id, gpu.model, gpu.memory_bytes, gpu.foreign_bytes, gpu.id not in unavailable) for gpu in gpus
+        )
+        return Node(self.name, tuple(offered), self.cpus * 1000, self.ram_bytes)
+
+    def _readings(self) -> list[GpuReading]:
+        if self.simulated_gpus:
+            return [
+                GpuReading(f"sim-{index}", index, f"simulated {size:g} GiB", round(size * GIB), 0, {})
+                for index, size in enumerate(self.simulated_gpus)
+            ]
+        try:
+            return read_gpus()
+        except NoDriverError as error:
+            self.driver_problem = str(error)
+            return []
+
+
+def _pids(reservation: Reservation) -> set[int]:
+    return {process.pid for process in descendants(reservation.supervisor_pid)} if reservation.supervisor_pid else set()
+
+
+def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, is_real: bool) -> GpuState:
+    known = {pid: size for pid, size in reading.process_bytes.items() if size is not None and psutil.pid_exists(pid)}
+    # In a container the driver may give the host's ids, or no sizes. Each share is then taken to be in full use.
+    is_opaque = len(known) < len(reading.process_bytes) or not reading.process_bytes
+    accounted = others = 0
+    outsiders = set(known)
+    for reservation, pids in covered:
+        if (reserved := reservation.gpu_bytes.get(reading.uuid)) is None:
+            continue
+        used = sum(size for pid, size in known.items() if pid in pids)
+        accounted += used or (reserved if is_opaque else 0)
+        others += 0 if reservation.is_ours else max(reserved, used)
+        outsiders -= pids
+    unaccounted = max(0, reading.used_bytes - accounted)
+    return GpuState(
+        id=reading.uuid,
+        index=reading.index,
+        model=reading.name,
+        memory_bytes=reading.capacity_bytes,
+        used_bytes=reading.used_bytes if is_real else None,
+        foreign_bytes=min(reading.capacity_bytes, others + unaccounted),
+        has_outsider=bool(outsiders) or unaccounted >= _DESKTOP_BYTES,
+    )

@@ -1,0 +1,207 @@
+"""The SQLite queue. Clients and the daemon write it directly, so a submission needs no daemon to be safe."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+from cumulus.errors import CumulusError
+from cumulus.files import check_format
+from cumulus.home import Home
+from cumulus.locks import ProcessLock
+from cumulus_scheduler.jobs import Job, request_from_dict
+from cumulus_scheduler.placement.records import Request, Running, Share, Waiting
+from cumulus_scheduler.reports import JobReport, JobStatus
+
+FORMAT_VERSION = 1
+_PAST_SUBMISSIONS = 1000
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    job_id TEXT NOT NULL UNIQUE,
+    name TEXT NOT NULL,
+    array_id TEXT,
+    max_concurrent INTEGER,
+    priority INTEGER NOT NULL,
+    preemptible INTEGER NOT NULL,
+    simulated INTEGER NOT NULL,
+    request TEXT NOT NULL,
+    submitted_at REAL NOT NULL,
+    status TEXT NOT NULL DEFAULT 'pending',
+    reason TEXT NOT NULL DEFAULT 'Not yet seen by the scheduler.',
+    held INTEGER NOT NULL DEFAULT 0,
+    attempt INTEGER NOT NULL DEFAULT 0,
+    evictions INTEGER NOT NULL DEFAULT 0,
+    share TEXT,
+    started_at REAL,
+    protected_until REAL NOT NULL DEFAULT 0,
+    stop TEXT,  -- 'preempted' or 'cancelled', while a running job is being stopped for `reason`
+    ended_at REAL,
+    exit_code INTEGER
+);
+CREATE INDEX jobs_by_status ON jobs (status);
+CREATE INDEX jobs_by_array ON jobs (array_id);
+CREATE INDEX jobs_by_end ON jobs (ended_at);
+CREATE TABLE machine (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Queue:
+    def __init__(self, home: Home) -> None:
+        self._path = home.create().queue
+        try:
+            # Turning the write-ahead log on does not wait its turn as other statements do.
+            with ProcessLock(home.scheduler / "opening.lock"):
+                self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None)
+                self._db.row_factory = sqlite3.Row
+                if version := self._db.execute("PRAGMA user_version").fetchone()[0]:
+                    check_format(version, FORMAT_VERSION, self._path)
+                else:
+                    self._db.execute("PRAGMA journal_mode = WAL")
+                    self._db.executescript(_SCHEMA)
+        except sqlite3.Error as error:
+            raise CumulusError(f"{self._path} cannot be opened ({error}). Restore it or move it away.") from None
+
+    def __enter__(self) -> "Queue":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        self._db.close()
+        if isinstance(error, sqlite3.Error):
+            raise CumulusError(f"{self._path} cannot be used ({error}). Check that its disk has room.") from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """What is read inside stays true until the end."""
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        self._db.executemany(
+            "INSERT INTO jobs (job_id, name, array_id, max_concurrent, priority, preemptible, simulated, request,"
+            " submitted_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            [
+                (
+                    *(job.job_id, job.name, job.array_id, job.spec.max_concurrent, job.spec.priority),
+                    *(job.spec.preemptible, job.simulated, _encode(job.request), job.submitted_at),
+                )
+                for job in jobs
+            ],
+        )
+
+    def update(self, job_id: str, **columns: object) -> None:
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        self._db.execute(f"UPDATE jobs SET {assignments} WHERE job_id = ?", [*map(_encode, columns.values()), job_id])
+
+    def explain(self, reasons: Iterable[tuple[str, str]]) -> None:
+        """Say why each of these jobs waits: (job id, reason)."""
+        self._db.executemany(
+            "UPDATE jobs SET reason = ?2 WHERE job_id = ?1 AND status = 'pending' AND NOT held", reasons
+        )
+
+    def remove(self, job_ids: Iterable[str]) -> None:
+        self._db.executemany("DELETE FROM jobs WHERE job_id = ? AND ended_at IS NOT NULL", [(id,) for id in job_ids])
+
+    def reports(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:
+        where = "job_id = ?1 OR array_id = ?1" if job_id else "ended_at IS NULL OR ended_at >= ?1"
+        rows = self._db.execute(f"SELECT * FROM jobs WHERE {where} ORDER BY position", [job_id or ended_since])
+        return [_report(row) for row in rows]
+
+    def row(self, job_id: str) -> sqlite3.Row | None:
+        found: sqlite3.Row | None = self._db.execute("SELECT * FROM jobs WHERE job_id = ?", [job_id]).fetchone()
+        return found
+
+    def running_rows(self) -> list[sqlite3.Row]:
+        return self._db.execute("SELECT * FROM jobs WHERE status = 'running' ORDER BY position").fetchall()
+
+    def running(self) -> list[Running]:
+        return [
+            Running(
+                job_id=row["job_id"],
+                request=decode_request(row["request"]),
+                priority=row["priority"],
+                shares=(decode_share(row["share"]),),
+                started_at=row["started_at"],
+                preemptible=bool(row["preemptible"]),
+                protected_until=row["protected_until"],
+                stopping=row["stop"] is not None,
+                submitted_at=row["submitted_at"],
+            )
+            for row in self.running_rows()
+        ]
+
+    def waiting(self) -> tuple[list[Waiting], list[str]]:
+        """The jobs that may start, and the ids of the tasks that their array's `max_concurrent` keeps back."""
+        busy = dict(self._db.execute("SELECT array_id, count(*) FROM jobs WHERE status = 'running' GROUP BY array_id"))
+        rows = self._db.execute(
+            "SELECT job_id, request, priority, submitted_at, evictions, array_id, max_concurrent FROM jobs"
+            " WHERE status = 'pending' AND NOT held ORDER BY position"
+        )
+        waiting, kept_back = [], []
+        for job_id, request, priority, submitted_at, evictions, array_id, max_concurrent in rows:
+            if max_concurrent is not None:
+                busy[array_id] = busy.get(array_id, 0) + 1
+                if busy[array_id] > max_concurrent:
+                    kept_back.append(job_id)
+                    continue
+            waiting.append(Waiting(job_id, decode_request(request), priority, submitted_at, evictions))
+        return waiting, kept_back
+
+    def past_requests(self) -> list[Request]:
+        rows = self._db.execute("SELECT request FROM jobs ORDER BY position DESC LIMIT ?", [_PAST_SUBMISSIONS])
+        return [decode_request(request) for (request,) in reversed(rows.fetchall())]
+
+    def has_unfinished(self) -> bool:
+        return self._db.execute("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1").fetchone() is not None
+
+    def has_unfinished_gpu_jobs(self) -> bool:
+        requests = self._db.execute("SELECT request FROM jobs WHERE ended_at IS NULL")
+        return any(decode_request(request).gpu_count for (request,) in requests)
+
+    def fact(self, name: str) -> list[Any]:
+        """What is known of the machine: its `simulated_gpus` and its `drained` GPUs."""
+        row = self._db.execute("SELECT value FROM machine WHERE name = ?", [name]).fetchone()
+        return list(json.loads(row[0])) if row else []
+
+    def set_fact(self, name: str, value: Sequence[object]) -> None:
+        self._db.execute("INSERT OR REPLACE INTO machine VALUES (?, ?)", [name, json.dumps(value)])
+
+    def end(self, job_id: str, status: str, reason: str, exit_code: int | None = None) -> None:
+        self.update(job_id, status=status, reason=reason, exit_code=exit_code, ended_at=time.time(), stop=None, held=0)
+
+
+def _encode(value: object) -> object:
+    return json.dumps(asdict(value)) if isinstance(value, Request | Share) else value
+
+
+@lru_cache(maxsize=2**14)
+def decode_request(text: str) -> Request:
+    return request_from_dict(json.loads(text))
+
+
+def decode_share(text: str) -> Share:
+    values = json.loads(text)
+    return Share(values["node"], tuple(values["gpu_ids"]), tuple(values["vram_bytes"]))
+
+
+def _report(row: sqlite3.Row) -> JobReport:
+    share = decode_share(row["share"]) if row["share"] else None
+    same = ("job_id", "name", "reason", "priority", "submitted_at", "started_at", "ended_at", "attempt", "evictions")
+    return JobReport(
+        **{column: row[column] for column in (*same, "exit_code", "array_id")},
+        status=JobStatus(row["status"]),
+        held=bool(row["held"]),
+        simulated=bool(row["simulated"]),
+        nodes=[share.node] if share else [],
+        gpus=list(share.gpu_ids) if share else [],
+        vram_bytes=min(share.vram_bytes, default=None) if share else decode_request(row["request"]).vram_bytes,
+    )

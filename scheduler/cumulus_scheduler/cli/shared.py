@@ -1,0 +1,24 @@
+"""What the job commands have in common."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from cumulus_scheduler.client import CumulusClient
+
+SIMULATED_NOTICE = "GPUs are simulated: jobs run on the CPU, and no GPU memory is measured."
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id of a job, a task or an array.")]
+
+
+def client() -> "CumulusClient":
+    """Imported late, to keep `--help` and completion quick."""
+    from cumulus_scheduler.client import CumulusClient
+
+    return CumulusClient()
+
+
+def printable(text: str) -> str:
+    """A job's words end up in reasons, and must not move the cursor or retitle the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

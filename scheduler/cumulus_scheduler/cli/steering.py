@@ -1,0 +1,59 @@
+"""Commands that change jobs."""
+
+from typing import Annotated
+
+import typer
+
+from cumulus.console import JsonFlag, print_json
+from cumulus_scheduler.cli.shared import JobId, client
+
+app = typer.Typer()
+
+
+@app.command()
+def cancel(
+    job_ids: Annotated[list[str], typer.Argument(metavar="JOB...", help="Ids of jobs, tasks or arrays.")],
+    wait: Annotated[bool, typer.Option(help="Return only when their processes are gone.")] = True,
+    json: JsonFlag = False,
+) -> None:
+    """End jobs. A running one is signalled, and killed after its grace time."""
+    cumulus = client()
+    for job_id in job_ids:
+        cumulus.list_jobs(job_id)  # A mistyped id should cancel nothing.
+    for job_id in job_ids:
+        cumulus.cancel(job_id, wait=False)
+    look = cumulus.wait_for_completion if wait else cumulus.get_status
+    statuses = [{"job_id": job_id, "status": look(job_id)} for job_id in job_ids]
+    print_json(statuses) if json else print("\n".join("{job_id} {status}".format(**entry) for entry in statuses))
+
+
+@app.command()
+def hold(job_id: JobId) -> None:
+    """Keep a job from running until it is released. A running one is evicted first."""
+    client().hold(job_id)
+
+
+@app.command()
+def release(job_id: JobId) -> None:
+    """Let a held job run."""
+    client().release(job_id)
+
+
+@app.command()
+def priority(job_id: JobId, priority: Annotated[int, typer.Argument(help="From 1 to 10.")]) -> None:
+    """Change a job's priority."""
+    client().set_priority(job_id, priority)
+
+
+@app.command()
+def clean(
+    older_than: Annotated[str, typer.Option(help="How long ago they must have ended, such as 12h; 0 is all.")] = "30d",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and delete nothing.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Delete old jobs with their results, logs and checkpoints. MLflow and the profile history keep theirs."""
+    job_ids = client().clean(0 if older_than == "0" else older_than, dry_run=dry_run)
+    if json:
+        print_json(job_ids)
+    else:
+        print("\n".join([*job_ids, f"{'Would delete' if dry_run else 'Deleted'} {len(job_ids)} jobs."]))

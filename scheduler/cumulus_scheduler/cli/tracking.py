@@ -1,0 +1,68 @@
+"""Commands for MLflow."""
+
+import os
+import socket
+import sys
+from typing import Annotated
+
+import typer
+
+from cumulus.console import JsonFlag, print_json
+from cumulus.errors import InputError
+from cumulus.home import Home
+
+app = typer.Typer()
+
+
+@app.command()
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
+    host: Annotated[str, typer.Option(help="The address to listen on. MLflow's UI has no login.")] = "127.0.0.1",
+) -> None:
+    """Serve MLflow's UI for the runs in CUMULUS_HOME. From another machine: ssh -L 5000:127.0.0.1:5000 HOST."""
+    from cumulus.tracking import mlflow_store, outbox
+    from cumulus.tracking.destination import Destination
+
+    uri = Destination.from_environment(os.environ, name="").uri
+    if uri and mlflow_store.is_served(uri):
+        print("Runs go to the MLflow server in MLFLOW_TRACKING_URI. Open that address in a browser.")
+        return
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        problem = f"cannot be listened on ({os.strerror(error.errno) if error.errno and error.errno > 0 else error})"
+        raise InputError("address", f"{host}:{port}", problem, "Choose another with --port or --host.") from None
+    home = Home.locate().create()
+    mlflow_store.configure()
+    uri = uri or mlflow_store.default_uri(home)
+    outbox.start_shipper(home)
+    print(f"MLflow will be at http://{host}:{port} in a few seconds. Ctrl-C stops it.", flush=True)
+    # With MLflow's defaults the UI alone is 11 processes and over 2 GB.
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    os.chdir(home.root)
+    stores = ["--backend-store-uri", uri, "--artifacts-destination", str(home.mlflow_artifacts)]
+    options = [*stores, "--host", host, "--port", str(port), "--workers", "1"]
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
+
+
+@app.command()
+def sync(json: JsonFlag = False) -> None:
+    """Send MLflow whatever it lacks of any job or run, and wait until it has. Exits with 1 if some could not be."""
+    from cumulus.run_folder import RunFolder
+    from cumulus.tracking.shipper import ship
+
+    home = Home.locate()
+    shipped, failed = [], {}
+    for path in sorted([*home.jobs.glob("*/"), *home.runs.glob("*/")]):
+        try:
+            if path.is_dir() and ship(home, RunFolder(path)):
+                shipped.append(path.name)
+        except Exception as error:  # MLflow and its stores raise many kinds, and none may stop the other runs.
+            failed[path.name] = str(error)
+    if json:
+        print_json({"shipped": shipped, "failed": failed})
+    else:
+        print(f"Brought {len(shipped)} runs up to date.")
+        for run_id, reason in failed.items():
+            typer.echo(f"Could not ship {run_id}: {reason}", err=True)
+    raise typer.Exit(1 if failed else 0)

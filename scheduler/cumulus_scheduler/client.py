@@ -1,0 +1,199 @@
+"""`CumulusClient`: submitting jobs and following them from Python."""
+
+import inspect
+import os
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+from cumulus.errors import InputError
+from cumulus.home import Home
+from cumulus.units import parse_duration
+from cumulus_scheduler.backends import open_backend
+from cumulus_scheduler.jobs import JobFolder, UnknownJobError
+from cumulus_scheduler.reports import JobReport, JobStatus, NodeReport
+from cumulus_scheduler.results import Results, result_path
+from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.spec import JobSpec
+from cumulus_scheduler.submission import Submission
+from cumulus_scheduler.validation import validate
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class SubmittedJob:
+    job_id: str
+    """For an array, this stands for all its tasks."""
+    task_ids: list[str]
+    sizing: str
+    estimate: dict[str, Any] | None
+    simulated: bool
+
+
+@dataclass(frozen=True)
+class DryRun:
+    files: list[str]
+    size_bytes: int
+    left_out: dict[str, str]
+    """Files that were found but not taken, each with the reason."""
+    tasks: int
+    sizing: str
+    estimate: dict[str, Any] | None
+    placement: str
+    simulated: bool
+
+
+def _takes(model: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:
+    """Show editors, type checkers and `help` the arguments of `model`, which are declared only there."""
+
+    def decorate(method: Callable[..., R]) -> Callable[Concatenate[Any, P], R]:
+        own = inspect.signature(method)
+        parameters = [own.parameters["self"], *inspect.signature(model).parameters.values()]
+        method.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return method
+
+    return decorate
+
+
+class CumulusClient:
+    """Talks to the backend that the settings select. An array's id stands for all its tasks."""
+
+    def __init__(self, *, home: "str | os.PathLike[str] | None" = None) -> None:
+        self.home = Home(Path(home).expanduser().absolute()) if home else Home.locate()
+        self.settings = Settings.load(self.home)
+        self._backend = open_backend(self.home, self.settings)
+
+    @property
+    def poll_seconds(self) -> float:
+        """How often it is polite to ask this backend about jobs."""
+        return self._backend.poll_seconds()
+
+    @_takes(JobSpec)
+    def submit(self, script: object = None, **options: object) -> SubmittedJob:
+        """Snapshot the script's code, size the job and queue it. Bad input raises InputError and queues nothing."""
+        submission = self._prepare(script, options)
+        with submission.written(self.home):
+            self._backend.enqueue(submission.jobs)
+        first = submission.jobs[0]
+        task_ids = [job.job_id for job in submission.jobs]
+        return SubmittedJob(submission.job_id, task_ids, first.sizing, first.estimate, first.simulated)
+
+    @_takes(JobSpec)
+    def dry_run(self, script: object = None, **options: object) -> DryRun:
+        """What `submit` would take along, ask for and do."""
+        submission = self._prepare(script, options)
+        first, bundle = submission.jobs[0], submission.bundle
+        return DryRun(
+            files=[str(file) for file in bundle.files],
+            size_bytes=bundle.size_bytes,
+            left_out={str(file): reason for file, reason in bundle.left_out.items()},
+            tasks=len(submission.jobs),
+            sizing=first.sizing,
+            estimate=first.estimate,
+            placement=self._backend.preview(submission.jobs),
+            simulated=first.simulated,
+        )
+
+    def get_status(self, job_id: str) -> JobStatus:
+        return JobStatus.overall(report.status for report in self.list_jobs(job_id))
+
+    def get_job(self, job_id: str) -> JobReport:
+        """All that the queue knows of one job or task."""
+        first, *others = self.list_jobs(job_id)
+        if others:
+            fix = f"Name one task, from {first.job_id} to {others[-1].job_id}."
+            raise InputError("job", job_id, "is an array", fix)
+        return first
+
+    def list_jobs(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:
+        """Oldest first: all jobs but those that ended before `ended_since`, or else the tasks of one."""
+        if job_id is None:
+            return self._backend.reports(ended_since=ended_since)
+        if not (reports := self._backend.reports(JobFolder.of(self.home, job_id).run_id)):
+            raise UnknownJobError.of(job_id)
+        return reports
+
+    def wait_for_completion(self, job_id: str, timeout: float | None = None) -> JobStatus:
+        """The final status. Raises TimeoutError after `timeout` seconds, and the job goes on."""
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InputError("timeout", timeout, "is not a duration", "Give seconds, or None to wait for ever.")
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not (status := self.get_status(job_id)).is_final:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"Job {job_id} is still {status} after {timeout:g} s.")
+            time.sleep(min(left, self.poll_seconds))
+        return status
+
+    @overload
+    def get_results(self, job_id: str, file: None = None) -> Results: ...
+
+    @overload
+    def get_results(self, job_id: str, file: "str | os.PathLike[str]") -> Path: ...
+
+    def get_results(self, job_id: str, file: "str | os.PathLike[str] | None" = None) -> Results | Path:
+        """The job's output and files so far, or the local path of one file."""
+        report = self.get_job(job_id)
+        folder = self.folder(report.job_id)
+        return Results.read(folder, report.status) if file is None else result_path(folder, file)
+
+    def cancel(self, job_id: str, *, wait: bool = True) -> JobStatus:
+        """A running job is signalled, and killed after its grace time. One that has ended stays as it is."""
+        self._backend.cancel(self._task_ids(job_id))
+        return self.wait_for_completion(job_id) if wait else self.get_status(job_id)
+
+    def hold(self, job_id: str) -> None:
+        """Keep a job from starting. A running one is evicted first, unless it is not preemptible."""
+        self._backend.hold(self._unfinished_ids(job_id), True)
+
+    def release(self, job_id: str) -> None:
+        self._backend.hold(self._unfinished_ids(job_id), False)
+
+    def set_priority(self, job_id: str, priority: int) -> None:
+        checked = validate(JobSpec, {"script": "", "priority": priority}, "option").priority
+        self._backend.set_priority(self._unfinished_ids(job_id), checked)
+
+    def clean(self, older_than: str | float = "30d", *, dry_run: bool = False) -> list[str]:
+        """Delete the folders of jobs that ended that long ago, and return their ids. An array goes only as a whole.
+
+        MLflow, the profile history and `storage` keep what they have.
+        """
+        cutoff = time.time() - (parse_duration("older_than", older_than) if older_than else 0)
+        reports = self.list_jobs()
+        kept = {report.array_id or report.job_id for report in reports if (report.ended_at or cutoff + 1) > cutoff}
+        job_ids = [report.job_id for report in reports if (report.array_id or report.job_id) not in kept]
+        if not dry_run:
+            for job_id in job_ids:
+                shutil.rmtree(self.folder(job_id).path, ignore_errors=True)
+            self._backend.forget(job_ids)
+        return job_ids
+
+    def list_nodes(self) -> list[NodeReport]:
+        return self._backend.nodes()
+
+    def drain(self, *targets: str) -> None:
+        """Evict the jobs of these GPUs or nodes, or of all, and start no more there."""
+        self._backend.drain([str(target) for target in targets], True)
+
+    def undrain(self, *targets: str) -> None:
+        self._backend.drain([str(target) for target in targets], False)
+
+    def folder(self, job_id: str) -> JobFolder:
+        return JobFolder.of(self.home, job_id)
+
+    def _prepare(self, script: object, options: dict[str, object]) -> Submission:
+        submission = Submission.prepare(validate(JobSpec, {"script": script, **options}, "option"), self.settings)
+        self._backend.check(submission.jobs)
+        return submission
+
+    def _task_ids(self, job_id: str) -> list[str]:
+        return [report.job_id for report in self.list_jobs(job_id)]
+
+    def _unfinished_ids(self, job_id: str) -> list[str]:
+        if not (job_ids := [report.job_id for report in self.list_jobs(job_id) if not report.status.is_final]):
+            raise InputError("job", job_id, "has ended", "Submit it again to run it again.")
+        return job_ids

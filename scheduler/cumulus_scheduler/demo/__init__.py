@@ -1,0 +1,1 @@
+"""`cumulus demo`: three real jobs that show the whole loop."""

@@ -1,0 +1,123 @@
+"""The checks of `cumulus doctor`. They start nothing and change nothing but a missing home folder."""
+
+import os
+import shutil
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Literal
+
+from cumulus.errors import CumulusError
+from cumulus.home import Home
+from cumulus.tracking.outbox import outbox
+from cumulus.units import GIB, format_size
+from cumulus.vram.nvml import NoDriverError, read_gpus
+from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.settings import Settings
+
+State = Literal["ok", "missing", "broken"]
+"""What is "missing" is needed only for some uses."""
+
+_EXTRAS = {
+    "transformers": ("transformers", "tracing transformer models"),
+    "peft": ("peft", "tracing LoRA"),
+    "diffusers": ("diffusers", "tracing diffusion models"),
+    "s3": ("s3fs", "s3:// storage"),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: State
+    detail: str
+
+
+def examine() -> list[Finding]:
+    checks: dict[str, Callable[[], tuple[State, str]]] = {
+        "home": _home,
+        "settings": _settings,
+        "GPUs": _gpus,
+        "PyTorch": _torch,
+        "scheduler": _scheduler,
+        "MLflow": _mlflow,
+        **{extra: partial(_extra, extra) for extra in _EXTRAS},
+    }
+    findings = []
+    for subject, check in checks.items():
+        try:
+            findings.append(Finding(subject, *check()))
+        except (CumulusError, OSError) as error:
+            findings.append(Finding(subject, "broken", str(error)))
+    return findings
+
+
+def _home() -> tuple[State, str]:
+    root = Home.locate().create().root
+    if not os.access(root, os.W_OK):
+        return "broken", f"{root} cannot be written. Set CUMULUS_HOME to a folder that can."
+    if (free := shutil.disk_usage(root).free) < GIB:
+        return "broken", f"{root} has only {format_size(free)} free. `cumulus clean` deletes old jobs."
+    return "ok", f"{root}, with {format_size(free)} free"
+
+
+def _settings() -> tuple[State, str]:
+    settings = Settings.load(Home.locate())
+    simulated = f", {len(settings.simulated_gpus)} simulated GPUs" if settings.simulated_gpus else ""
+    return "ok", f"{settings.backend} backend{simulated}"
+
+
+def _gpus() -> tuple[State, str]:
+    advice = "Prediction works without one, and CUMULUS_SIMULATED_GPUS=24 lets jobs run on the CPU."
+    try:
+        gpus = read_gpus()
+    except NoDriverError as error:
+        return "missing", f"{error} {advice}"
+    if not gpus:
+        return "missing", f"The driver shows no GPU whose memory it can read. {advice}"
+    return "ok", ", ".join(f"{gpu.name} ({format_size(gpu.capacity_bytes)})" for gpu in gpus)
+
+
+def _torch() -> tuple[State, str]:
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return "broken", "It is not installed. Run `pip install torch`."
+    if version.endswith("+cpu") and _gpus()[0] == "ok":
+        return "broken", f"{version} cannot use this machine's GPUs. Install a CUDA build."
+    return "ok", version
+
+
+def _scheduler() -> tuple[State, str]:
+    pid = DaemonControl(Home.locate()).pid()
+    return "ok", "not running; it starts with the first job" if pid is None else f"running, as process {pid}"
+
+
+def _mlflow() -> tuple[State, str]:
+    home, uri = Home.locate(), os.environ.get("MLFLOW_TRACKING_URI", "")
+    behind = {request.stem for request in outbox(home).glob("*")}
+    backlog = f"; {len(behind)} runs are still to be shipped, which `cumulus sync` does now" if behind else ""
+    if not uri.startswith(("http://", "https://")):
+        return "ok", f"{'the store in MLFLOW_TRACKING_URI' if uri else home.mlflow_database}{backlog}"
+    parts = urllib.parse.urlsplit(uri)
+    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"  # Without a password.
+    try:
+        urllib.request.urlopen(f"{address}/health", timeout=5).close()
+    except urllib.error.HTTPError as error:
+        if error.code not in (401, 403):
+            return "broken", f"{address} answers {error.code}. Check MLFLOW_TRACKING_URI."
+    except OSError as error:
+        return "broken", f"{address} does not answer ({error}). Jobs run, and their events wait for it."
+    return "ok", f"{address}{backlog}"
+
+
+def _extra(extra: str) -> tuple[State, str]:
+    package, use = _EXTRAS[extra]
+    try:
+        return "ok", f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return "missing", f"Needed only for {use}: `pip install {package}`."

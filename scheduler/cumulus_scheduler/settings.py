@@ -1,0 +1,67 @@
+"""`config.toml` in CUMULUS_HOME. The variable CUMULUS_<NAME> overrides the setting <name>."""
+
+import os
+import sys
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_origin
+
+from cumulus.attempt import DEFAULT_GRACE_SECONDS
+from cumulus.errors import CumulusError, InputError
+from cumulus.home import Home
+from cumulus.units import parse_size
+from cumulus.user_text import read_user_text
+from cumulus_scheduler.validation import option, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    backend: Literal["local"] = option("local", "Where jobs run.")
+    simulated_gpus: list[float] = option([], "Sizes in GiB of pretend GPUs, such as 24,24.", max_length=1024)
+    allowed_gpus: list[str] = option([], "The GPUs that jobs may use, by nvidia-smi's index or by UUID. Empty is all.")
+    grace_seconds: float = option(DEFAULT_GRACE_SECONDS, "Seconds that a signalled job has to save and exit.", ge=0)
+    minimum_run_seconds: float = option(300.0, "Seconds that an evicted job may run once it is back.", ge=0)
+    yield_to_owner: bool = option(False, "Whether to evict jobs from a GPU as soon as another program uses it.")
+    owner_idle_seconds: float = option(60.0, "Seconds that the GPU must then be left alone before jobs return.", ge=0)
+    reservations_folder: str | None = option(None, "A folder that all users can write, where shares are published.")
+    storage: str | None = option(None, "A folder or fsspec URL for checkpoints and a copy of the artifacts.")
+    code_size_limit: str = option("500Mi", "The most that a job's code snapshot may hold, such as '2Gi'.")
+
+    def __post_init__(self) -> None:
+        parse_size("code_size_limit", self.code_size_limit)
+        for size in self.simulated_gpus:
+            if not 0 < size <= 2**20:
+                raise InputError("simulated_gpus", size, "is not a GPU's size", "Give sizes in GiB, such as 24,24.")
+
+    @classmethod
+    def load(cls, home: Home) -> "Settings":
+        values = _read_file(home)
+        for item in fields(cls):
+            if text := os.environ.get(f"CUMULUS_{item.name.upper()}"):
+                values[item.name] = text
+            if get_origin(item.type) is list and isinstance(text := values.get(item.name), str | int | float):
+                values[item.name] = [part.strip() for part in str(text).split(",") if part.strip()]
+        return _validated(values, home) if values else cls()
+
+
+def _validated(values: dict[str, Any], home: Home) -> Settings:
+    try:
+        return validate(Settings, values, "setting")
+    except InputError as error:
+        variable = f"CUMULUS_{error.name.upper()}"
+        source = variable if os.environ.get(variable) else home.settings
+        raise InputError(error.name, error.value, error.problem, f"{error.fix} It is set in {source}.") from None
+
+
+def _read_file(home: Home) -> dict[str, Any]:
+    if not home.settings.exists():
+        return {}
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return tomllib.loads(read_user_text(home.settings))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        fix = 'Write one `name = value` a line, with text in straight quotes: storage = "s3://bucket".'
+        raise CumulusError(f"{home.settings} is not valid TOML: {error}. {fix}") from None

@@ -1,0 +1,60 @@
+"""How much a job asks the scheduler for."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from cumulus.units import GIB, format_size
+from cumulus_predictor import estimate, estimate_repeat, workload_from_hints
+from cumulus_scheduler.placement.records import Request
+from cumulus_scheduler.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Sizing:
+    request: Request
+    explanation: str
+    estimate: dict[str, Any] | None = None
+    workload: dict[str, Any] | None = None
+
+
+def fingerprint(spec: JobSpec, code_digest: str) -> str:
+    """Equal for submissions that can be expected to use the same memory."""
+    hints = [spec.workload_type, spec.model_architecture, spec.training_config]
+    software = [code_digest, spec.requirements, spec.worker_image]
+    parts = [software, str(spec.script), spec.args, spec.env, spec.gpu_count, hints]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def size_job(spec: JobSpec, fingerprint: str) -> Sizing:
+    """The user's figure comes first, then the job's own measured peak, then its hints, and else it gets whole GPUs."""
+    workload = prior = None
+    if spec.gpu_count and (spec.model_architecture or spec.training_config):
+        workload = workload_from_hints(
+            spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.gpu_count
+        )
+        prior = estimate(workload)
+    repeat = estimate_repeat(fingerprint, prior) if spec.gpu_count else None
+    best = repeat or prior
+    vram_bytes = minimum_bytes = None
+    if not spec.gpu_count:
+        explanation = "no GPU"
+    elif spec.vram_gb is not None:
+        vram_bytes = max(1, round(spec.vram_gb * GIB))
+        explanation = f"{format_size(vram_bytes)}, as vram_gb says"
+    elif best is not None:
+        vram_bytes, minimum_bytes = best.required_bytes, best.minimum_bytes
+        explanation = f"{format_size(vram_bytes)}, from its {'earlier runs' if repeat else 'hints'}"
+    else:
+        explanation = "whole GPUs, since it has no hints and has not been measured"
+    request = Request(
+        gpu_count=spec.gpu_count,
+        vram_bytes=vram_bytes,
+        minimum_vram_bytes=minimum_bytes,
+        sm_percent=spec.sm_percent or 0,
+        cpu_milli=round((spec.cpus or 0) * 1000),
+        ram_bytes=spec.ram_request_bytes,
+        gpu_models=tuple(spec.gpu_type),
+    )
+    return Sizing(request, explanation, best.to_dict() if best else None, workload.to_dict() if workload else None)

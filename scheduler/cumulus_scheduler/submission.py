@@ -1,0 +1,158 @@
+"""From a spec to job folders: everything that can be refused is, before anything is written."""
+
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from cumulus.errors import InputError, suggest
+from cumulus.home import Home
+from cumulus.processes import absolute_search_path, outside_job
+from cumulus.tracking.destination import Destination
+from cumulus.units import GIB, parse_size
+from cumulus_scheduler.bundling.code import Bundle, collect
+from cumulus_scheduler.bundling.requirements import read_requirements
+from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.sizing import Sizing, fingerprint, size_job
+from cumulus_scheduler.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One job, or the tasks of one array."""
+
+    job_id: str
+    jobs: list[Job]
+    bundle: Bundle
+    env: dict[str, str]
+
+    @classmethod
+    def prepare(cls, spec: JobSpec, settings: Settings) -> "Submission":
+        spec.check()
+        script = _find_script(spec.script)
+        bundle = collect(
+            script,
+            include=spec.include_patterns,
+            exclude=spec.exclude_patterns,
+            args=[*spec.args, *(value for values in spec.sweep.values() for value in values)],
+            limit_bytes=parse_size("code_size_limit", settings.code_size_limit),
+        )
+        spec = replace(
+            spec,
+            script=str(bundle.script),
+            requirements=read_requirements(spec.requirements, _find_requirements(spec.requirements_file, script)),
+            requirements_file=None,
+            storage=_storage_url(spec.storage or settings.storage),
+            model_architecture=_plain(spec.model_architecture),
+            training_config=_plain(spec.training_config),
+        )
+        job_id, name, code_digest, now = uuid.uuid4().hex[:8], spec.name or script.stem, bundle.digest(), time.time()
+        sizings: dict[str, Sizing] = {}
+        jobs = []
+        for index, (task, point) in enumerate(spec.tasks()):
+            if (key := fingerprint(task, code_digest)) not in sizings:
+                sizings[key] = size_job(task, key)
+            job = Job(
+                job_id=f"{job_id}_{index}" if spec.is_array else job_id,
+                name=f"{name}[{index}]" if spec.is_array else name,
+                spec=replace(task, env={}),
+                submitted_at=now,
+                python=sys.executable,
+                fingerprint=key,
+                request=sizings[key].request,
+                sizing=sizings[key].explanation,
+                estimate=sizings[key].estimate,
+                workload=sizings[key].workload,
+                grace_seconds=settings.grace_seconds,
+                simulated=bool(settings.simulated_gpus and spec.gpu_count),
+                array_id=job_id if spec.is_array else None,
+                task_index=index,
+                sweep_point=point,
+            )
+            jobs.append(job)
+        return cls(job_id, jobs, bundle, spec.env)
+
+    @contextmanager
+    def written(self, home: Home) -> Iterator[None]:
+        """Write the job folders. They are removed again if the block, which queues them, fails."""
+        folders = [JobFolder.of(home.create(), job.job_id) for job in self.jobs]
+        folders[0].path.mkdir(mode=0o700, parents=True)
+        try:
+            self.bundle.copy_to(folders[0].code)
+            for job, folder in zip(self.jobs, folders, strict=True):
+                folder.path.mkdir(mode=0o700, exist_ok=True)
+                self._write(job, folder)
+            yield
+        except Exception:
+            # Not after Ctrl-C, which may come when the jobs are already queued. `cumulus clean` removes strays.
+            for folder in folders:
+                shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+
+    def _write(self, job: Job, folder: JobFolder) -> None:
+        inherited = outside_job()
+        if "PYTHONPATH" in inherited:
+            inherited["PYTHONPATH"] = absolute_search_path(inherited["PYTHONPATH"])
+        swept = {name: value for name, value in job.sweep_point.items() if not name.startswith("-")}
+        environment = {**inherited, **self.env, **swept}
+        folder.save(job, environment)
+        destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
+        destination.save_once(folder)
+
+        events = folder.event_log()
+        chosen = {name: value for name, value in asdict(job.spec).items() if value not in (None, [], {})}
+        for group in ("model_architecture", "training_config"):
+            chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
+        params = {f"job.{name}": value for name, value in chosen.items()}
+        params.update({f"sweep.{name.lstrip('-')}": value for name, value in job.sweep_point.items()})
+        if self.env:
+            params["job.env_names"] = ", ".join(sorted(self.env))
+        events.params({name: destination.redact(str(value)) for name, value in params.items()})
+        tags = {"cumulus.sizing": job.sizing, "mlflow.source.name": str(job.spec.script)}
+        if job.simulated:
+            tags["cumulus.simulated"] = "GPUs are simulated: the job ran on the CPU, and no VRAM was measured"
+        if job.array_id:
+            tags["cumulus.array"] = job.array_id
+        events.tags(tags)
+        if job.estimate:
+            quantities = ("allocated", "reserved", "device", "required")
+            events.metrics({f"vram/predicted_{name}_gib": job.estimate[f"{name}_bytes"] / GIB for name in quantities})
+        events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
+
+
+def _find_script(script: str | Path) -> Path:
+    path = Path(script).expanduser().absolute()
+    if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
+        return path
+    neighbours = [file.name for file in path.parent.glob("*.py")]
+    fix = suggest(path.name, neighbours) if neighbours else f"Give the path of a Python file, from {Path.cwd()}."
+    raise InputError("script", str(script), "is not a file", fix)
+
+
+def _find_requirements(file: str | Path | None, script: Path) -> Path | None:
+    """Beside the script, as with all of a job's paths, or else where the user is."""
+    if file is None:
+        return None
+    beside = script.parent / Path(file).expanduser()
+    return beside if beside.exists() else Path(file).expanduser().absolute()
+
+
+def _storage_url(storage: str | None) -> str | None:
+    if not storage:
+        return None
+    from cumulus.storage import Location
+
+    location = Location.parse("storage", storage)
+    return location.url if location.local_path else storage
+
+
+def _plain(hints: dict[str, object]) -> dict[str, object]:
+    """Hints are stored as JSON, and people pass such things as `torch.bfloat16`."""
+    storable = (str, int, float, list, dict, type(None))
+    return {name: value if isinstance(value, storable) else str(value) for name, value in hints.items()}

@@ -1,0 +1,96 @@
+"""The command line and the variables of each rank."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+import cumulus.vram
+from cumulus.attempt import Attempt
+from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.supervision.records import Launch
+
+STARTUP_FOLDER = Path(cumulus.vram.__file__).with_name("startup")
+
+# A job submitted from inside a distributed run must not take itself for one of that run's ranks.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "MLFLOW_RUN_ID")
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    environment: dict[str, str]
+    rank: int = 0
+
+
+def attempt_of(folder: JobFolder, job: Job, launch: Launch) -> Attempt:
+    return Attempt(
+        folder=folder,
+        number=launch.attempt,
+        checkpoint_url=f"{job.storage_url}/checkpoints" if job.storage_url else str(folder.checkpoints),
+        grace_seconds=job.grace_seconds,
+        vram_limit_bytes=launch.share_bytes if launch.is_capped else None,
+        fingerprint=job.fingerprint,
+    )
+
+
+def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, str]:
+    """What all of an attempt's processes on this node have."""
+    environment = {
+        name: value
+        for name, value in folder.environment().items()
+        if name not in _RANK_VARIABLES and not name.startswith("TORCHELASTIC_")
+    }
+    environment.setdefault("PYTHONUNBUFFERED", "1")
+    environment.update(
+        attempt_of(folder, job, launch).to_environment(),
+        CUMULUS_TASK_INDEX=str(job.task_index),
+        CUMULUS_GPUS=",".join(launch.gpu_ids),
+        CUDA_VISIBLE_DEVICES="" if job.simulated else ",".join(launch.gpu_ids),
+        PWD=str(folder.work),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(STARTUP_FOLDER), environment.get("PYTHONPATH")])),
+    )
+    if job.spec.sm_percent:
+        environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.spec.sm_percent)
+    return environment
+
+
+def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, str]) -> list[Command]:
+    # "./" keeps a script whose name starts with a dash from being read as an option.
+    argv = [python, f"./{job.spec.script}", *job.spec.args]
+    count = job.spec.ranks_per_node
+    if count * launch.num_nodes == 1:
+        return [Command(argv, environment)]
+    shared = {
+        "OMP_NUM_THREADS": "1",
+        **environment,
+        "MASTER_ADDR": launch.master_address,
+        "MASTER_PORT": str(launch.master_port or _free_port()),
+        "WORLD_SIZE": str(count * launch.num_nodes),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GROUP_RANK": str(launch.node_rank),
+        "NODE_RANK": str(launch.node_rank),
+        "TORCHELASTIC_RUN_ID": job.job_id,
+        "TORCHELASTIC_RESTART_COUNT": str(launch.attempt - 1),
+    }
+    first = launch.node_rank * count
+    return [
+        Command(argv, {**shared, "RANK": str(first + local), "LOCAL_RANK": str(local)}, first + local)
+        for local in range(count)
+    ]
+
+
+def is_mps_running(environment: dict[str, str]) -> bool:
+    """Without its daemon, CUDA ignores the MPS variables and says nothing."""
+    pid_file = Path(environment.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "nvidia-cuda-mps-control.pid")
+    try:
+        return psutil.pid_exists(int(pid_file.read_text()))
+    except (OSError, ValueError):
+        return False
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,67 @@
+"""Holding an attempt to its time, its RAM and its share of each GPU."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from cumulus.units import MIB, format_duration, format_size
+from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
+from cumulus_scheduler.jobs import Job
+from cumulus_scheduler.supervision.process_tree import descendants
+from cumulus_scheduler.supervision.records import Exit, Launch
+
+# PyTorch's allocator is capped at the share less a typical context, and a real context can be somewhat larger.
+VRAM_TOLERANCE_BYTES = 256 * MIB
+
+
+class Limits:
+    def __init__(self, job: Job, launch: Launch) -> None:
+        self._job, self._launch = job, launch
+        self._started = time.monotonic()
+        self.peak_vram_bytes = 0
+        self.fullest_gpu: GpuReading | None = None
+
+    def breach(self) -> Exit | None:
+        """Take a reading, and say which limit the attempt is over, if any."""
+        spec, launch = self._job.spec, self._launch
+        if launch.seconds_left is not None and time.monotonic() - self._started > launch.seconds_left:
+            return Exit("over_limit", f"ran past its time limit of {format_duration(spec.time_limit_seconds or 0)}")
+        if (limit := spec.ram_limit_bytes) and (used := _ram_bytes(limit)) > limit:
+            return Exit("over_limit", f"used {format_size(used)} of RAM, above its memory_limit of {spec.memory_limit}")
+        if launch.gpu_ids and not self._job.simulated:
+            used = self._vram_bytes()
+            if launch.is_capped and launch.share_bytes and used > launch.share_bytes + VRAM_TOLERANCE_BYTES:
+                message = (
+                    f"used {format_size(used)} of GPU memory, above its share of {format_size(launch.share_bytes)}"
+                )
+                return Exit("oom", message, used_bytes=used)
+        return None
+
+    def _vram_bytes(self) -> int:
+        """On the GPU where it uses most. What the driver cannot put down to our processes is not held against them."""
+        ours = {process.pid for process in descendants()}
+        most = 0
+        with suppress(NoDriverError):
+            for gpu in read_gpus():
+                used = sum(size or 0 for pid, size in gpu.process_bytes.items() if pid in ours)
+                most = max(most, used)
+                if used > self.peak_vram_bytes:
+                    self.peak_vram_bytes, self.fullest_gpu = used, gpu
+        return most
+
+
+def _ram_bytes(limit: int) -> int:
+    processes = descendants()
+    resident = proportional = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            resident += process.memory_info().rss
+    if resident <= limit:
+        return resident
+    # Forked loader workers share most of their pages. Counting each page once is slow, so it is done only now.
+    for process in processes:
+        with suppress(psutil.Error):
+            details = process.memory_full_info()
+            proportional += getattr(details, "pss", details.uss)
+    return proportional

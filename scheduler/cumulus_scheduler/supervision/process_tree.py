@@ -1,0 +1,57 @@
+"""Finding and ending every process of an attempt, including those that left their parent or their session."""
+
+import ctypes
+import os
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from cumulus_scheduler.jobs import JobFolder
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Have descendants whose parent dies become our children instead of init's, so that `descendants` has them all."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants(pid: int | None = None) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+
+
+def kill_descendants() -> None:
+    """Returns once they are gone, since until then they hold their GPU memory."""
+    while _kill(descendants()):
+        time.sleep(0.01)
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def kill_strays(folder: JobFolder, attempt: int) -> bool:
+    """Kill what a dead supervisor left, known by the variables that it inherited. Returns whether there was any."""
+    marks = {"CUMULUS_JOB_FOLDER": str(folder.path), "CUMULUS_ATTEMPT": str(attempt)}
+    strays = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.uids().real == os.getuid() and marks.items() <= process.environ().items():
+                strays += [process, *process.children(recursive=True)]
+    return _kill(strays)
+
+
+def _kill(processes: list[psutil.Process]) -> bool:
+    any_alive = False
+    for process in processes:
+        with suppress(psutil.Error):
+            # A process shows as a zombie as soon as its first thread is one, and holds its memory until the last is.
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                process.kill()
+                any_alive = True
+    return any_alive

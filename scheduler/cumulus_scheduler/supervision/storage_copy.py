@@ -1,0 +1,44 @@
+"""Keeping a job's artifacts at its `storage` URL while it runs."""
+
+import os
+import threading
+
+from cumulus_scheduler.jobs import Job, JobFolder
+
+UPLOAD_SECONDS = 5.0
+
+
+class StorageCopy:
+    """Restores on entry, uploads in the background, and uploads once more on exit. Does nothing without `storage`."""
+
+    def __init__(self, folder: JobFolder, job: Job, *, is_active: bool) -> None:
+        self._folder = folder
+        self._url = f"{job.storage_url}/artifacts" if is_active and job.storage_url else None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="artifact upload")
+
+    def __enter__(self) -> None:
+        if self._url is None:
+            return
+        os.environ.update(self._folder.environment())  # The store's credentials are the submitter's.
+        from cumulus_scheduler.artifact_sync import ArtifactSync
+
+        self._sync = ArtifactSync(self._folder.artifacts, self._url)
+        self._try("restore")
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        if self._url is not None:
+            self._stop.set()
+            self._thread.join()
+            self._try("upload")
+
+    def _follow(self) -> None:
+        while not self._stop.wait(UPLOAD_SECONDS):
+            self._try("upload")
+
+    def _try(self, action: str) -> None:
+        try:
+            getattr(self._sync, action)()
+        except Exception as error:  # Each store has its own kinds, and the job's own folder still has the files.
+            self._folder.event_log(writer="storage").note(f"could not {action} the artifacts: {error}")

@@ -1,0 +1,31 @@
+"""A job's story and its measured memory, read from its event log."""
+
+from dataclasses import dataclass
+
+from cumulus.run_folder import RunFolder
+from cumulus.tracking.events import Cursor, read_events, read_profiles
+
+
+@dataclass(frozen=True)
+class Moment:
+    time: float
+    attempt: int
+    status: str | None
+    """None for what happened within an attempt, such as a save."""
+    message: str
+
+
+def read_timeline(folder: RunFolder, cursor: Cursor | None = None) -> list[Moment]:
+    return [
+        Moment(event.time, event.attempt, event.fields.get("status"), event.fields["message"])
+        for event in read_events(folder, cursor)
+        if event.kind in ("status", "note")
+    ]
+
+
+def measured_peaks(folder: RunFolder) -> dict[str, int]:
+    """The highest of any rank in any attempt, under an estimate's names. Empty unless it ran on a real GPU."""
+    profiles = read_profiles(folder)
+    names = ("allocated_bytes", "reserved_bytes", "device_bytes")
+    peaks = {name: max((getattr(profile, name) or 0 for profile in profiles), default=0) for name in names}
+    return {name: size for name, size in peaks.items() if size}
