@@ -1,6 +1,7 @@
 """Which job runs where: pure functions from the cluster's state and the queue to decisions, each with a reason."""
 
-from cumulus_scheduler.placement.reasons import refusal
+from typing import TYPE_CHECKING
+
 from cumulus_scheduler.placement.records import (
     Decision,
     Evict,
@@ -13,7 +14,10 @@ from cumulus_scheduler.placement.records import (
     Wait,
     Waiting,
 )
-from cumulus_scheduler.placement.scheduling import schedule
+
+if TYPE_CHECKING:
+    from cumulus_scheduler.placement.reasons import refusal
+    from cumulus_scheduler.placement.scheduling import schedule
 
 __all__ = [
     "Decision",
@@ -29,3 +33,12 @@ __all__ = [
     "refusal",
     "schedule",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The two functions need numpy. Clients and supervisors use the records alone, and start faster without it."""
+    if name not in ("refusal", "schedule"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from cumulus_scheduler.placement import reasons, scheduling
+
+    return reasons.refusal if name == "refusal" else scheduling.schedule

@@ -45,7 +45,8 @@ class HostNeed:
 
     def shut_out(self, free: Amounts) -> Floats:
         """The share of GPU demand that needs more than this for even one GPU."""
-        return self._shut_out[np.searchsorted(self._steps, free, side="right")]
+        shares: Floats = self._shut_out[np.searchsorted(self._steps, free, side="right")]
+        return shares
 
 
 class Demand:
@@ -78,7 +79,7 @@ class Demand:
         # Each kind of job is sized on the smallest card that holds it, and weighs as much as the GPU that it takes.
         home = np.minimum(np.searchsorted(cards, vram), len(cards) - 1)
         steps = np.minimum(vram * STEPS // cards[home], STEPS)
-        worth = gpus * np.where(vram > 0, np.maximum(self._tables[home * (STEPS + 1) + steps], 1e-3), 1)
+        worth: Floats = np.where(vram > 0, np.maximum(self._tables[home * (STEPS + 1) + steps], 1e-3), 1.0) * gpus
         weights = counts * np.maximum(worth, gpus * vram / mean_card)
         weights /= weights.sum() or 1
         on_gpu = gpus > 0

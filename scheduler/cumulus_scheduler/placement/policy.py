@@ -62,7 +62,7 @@ def _costs(demand: Demand, cluster: Cluster, request: Request, nodes: Amounts, u
     if request.vram_bytes:
         taken = worth - demand.worth(nodes, vram - request.vram_bytes, sm - request.sm_percent)
         price = demand.worth(nodes, np.array(request.vram_bytes), np.array(request.sm_percent or 100))
-        opening = _OPENED + _LAST_IDLE / max(np.count_nonzero(all_idle), 1)
+        opening = _OPENED + _LAST_IDLE / max(int(np.count_nonzero(all_idle)), 1)
         costs = _SPOILED_GAP * (taken - price) + opening * scale * idle
         costs += _LOOSE / demand.mean_card_bytes * vram + _RISKY * (vram < request.vram_bytes)
     else:
