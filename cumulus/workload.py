@@ -130,6 +130,8 @@ class Workload:
     loss: str = "standard"
     keeps_outputs: bool = False
     """The loop still holds one step's logits during the next."""
+    drops_outputs: bool | None = None
+    """Only the loss outlives the forward pass, as when `training_step` returns it. A plain loop holds the logits."""
     keeps_gradients: bool = False
     """The loop zeroes gradients instead of freeing them."""
     text_encoder: str | None = None
@@ -260,7 +262,7 @@ def _config(name: str, value: object) -> dict[str, Any]:
 _DEFAULTS = {item.name: item.default for item in fields(Workload)}
 _READERS: dict[str, Callable[[str, object], Any]] = {
     **{name: read_flag for name, default in _DEFAULTS.items() if default is False},
-    **dict.fromkeys(("kbit_upcast", "lora_dropout"), read_flag),
+    **dict.fromkeys(("kbit_upcast", "lora_dropout", "drops_outputs"), read_flag),
     **dict.fromkeys(("model", "gpu", "torch_version", "transformers_version"), _text),
     **dict.fromkeys(CHOICES, _choice),
     **dict.fromkeys(_LARGEST, _count),

@@ -1,0 +1,40 @@
+"""Predicts the peak GPU memory of a training or inference job."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cumulus.workload import Workload
+    from cumulus_predictor.catalogue.gpus import gpu_memory_bytes
+    from cumulus_predictor.estimation import estimate
+    from cumulus_predictor.hints import workload_from_hints
+    from cumulus_predictor.refitting import refit_if_due
+    from cumulus_predictor.repeats import estimate_repeat
+    from cumulus_predictor.result import Estimate
+
+__all__ = [
+    "Estimate",
+    "Workload",
+    "estimate",
+    "estimate_repeat",
+    "gpu_memory_bytes",
+    "refit_if_due",
+    "workload_from_hints",
+]
+
+# Every `cumulus` command imports this package, and most of them never predict.
+_MODULES = {
+    "Estimate": "cumulus_predictor.result",
+    "Workload": "cumulus.workload",
+    "estimate": "cumulus_predictor.estimation",
+    "estimate_repeat": "cumulus_predictor.repeats",
+    "gpu_memory_bytes": "cumulus_predictor.catalogue.gpus",
+    "refit_if_due": "cumulus_predictor.refitting",
+    "workload_from_hints": "cumulus_predictor.hints",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,1 @@
+"""Models and GPUs by name, offline where possible."""

@@ -1,0 +1,86 @@
+"""The training loop around a model's forward pass."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from cumulus.errors import InputError, suggest
+from cumulus_predictor.formula.tape import Component, Tape, Tensor
+from cumulus_predictor.memory import optimizers
+from cumulus_predictor.memory.timeline import EMA, WORKSPACE, Timeline
+from cumulus_predictor.plan import Plan
+
+Forward = Callable[[Tape], tuple[Tensor, object]]
+"""Runs a model once, and returns the loss and the other outputs."""
+
+
+def run_steps(plan: Plan, forward: Forward) -> Timeline:
+    """Two steps, because only the second starts with the optimizer's state and the first one's leftovers."""
+    tape = Tape(plan, _main_component(plan))
+    timeline = tape.timeline
+    outputs: object = None
+    for step, micro_batches in enumerate(plan.micro_batches):
+        for micro_batch in range(micro_batches):
+            first = step == micro_batch == 0
+            timeline.begin("forward")
+            if first:
+                timeline.allocate(plan.workspace_bytes, WORKSPACE)
+            tape.restart()
+            loss, outputs = forward(tape)
+            tape.cast_weights.clear()
+            if plan.drops_outputs:
+                outputs = None
+            if plan.training:
+                timeline.begin("backward")
+                if first:  # The backward pass runs on another thread, which gets a cuBLAS handle of its own.
+                    timeline.allocate(plan.workspace_bytes, WORKSPACE)
+                tape.backward(loss)
+            del loss
+            if not plan.keeps_outputs:
+                outputs = None
+        if plan.training:
+            _optimize(tape, first=step == 0)
+    del outputs
+    return _finished(tape)
+
+
+def _main_component(plan: Plan) -> Component:
+    return Component(
+        itemsize=plan.weight_size,
+        trained=plan.training and not plan.lora_rank,
+        adapted=bool(plan.lora_rank),
+        quantized=plan.quantization != "none" or plan.upcasts,
+        checkpointed=plan.training and plan.workload.gradient_checkpointing,
+        sharded=True,
+        dropout=plan.training,
+    )
+
+
+def _optimize(tape: Tape, first: bool) -> None:
+    workload = tape.plan.workload
+    tape.timeline.begin("optimizer")
+    parameters = [(weight.rows, weight.width, weight.itemsize) for weight in tape.trained]
+    if first:
+        optimizers.create_state(tape.timeline, workload, parameters)
+    optimizers.update(tape.timeline, workload, parameters)
+    if not workload.keeps_gradients:
+        tape.free_gradients()
+
+
+def _finished(tape: Tape) -> Timeline:
+    """The timeline with the loading of the model in front."""
+    timeline, plan = tape.timeline, tape.plan
+    if plan.lora_rank and not tape.adapted_layers:
+        fix = suggest(plan.lora_targets[0], tape.linear_layers)
+        raise InputError("lora_targets", " ".join(plan.lora_targets), "name no layer of this model", fix)
+    loading = tape.loading + tape.upcasting
+    if plan.workload.ema:
+        loading += [timeline.number(weight.size, EMA) for weight in tape.trained]
+    shift = len(loading)
+    return replace(
+        timeline,
+        events=loading + timeline.events,
+        phases=[(0, "load")] + [(position + shift, phase) for position, phase in timeline.phases[1:]],
+        visits=[(position + shift, unit) for position, unit in timeline.visits],
+        trained_elements=sum(weight.rows * weight.width for weight in tape.trained),
+        trained_bytes=sum(weight.size for weight in tape.trained),
+    )

@@ -1,0 +1,118 @@
+"""Reads the `model_architecture` and `training_config` dictionaries that a job is submitted with."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from cumulus.errors import InputError, suggest
+from cumulus.workload import Workload, precision_dtypes, read_count, read_flag
+from cumulus_predictor.catalogue import sketch
+from cumulus_predictor.catalogue.models import catalogue_entries, load_model
+
+_SIZES = {
+    "num_layers": ("num_hidden_layers", 1024),
+    "hidden_dim": ("hidden_size", 2**20),
+    "num_heads": ("num_attention_heads", 2**16),
+    "vocab_size": ("vocab_size", 2**24),
+}
+_ARCHITECTURE_TYPES = ("transformer", "diffusion")
+_WORKLOAD_TYPES = ("training", "finetuning", "inference")
+_SHARED_KEYS = ("lora_rank", "lora_targets", "quantization", "head")
+_ARCHITECTURE_KEYS = ("architecture_type", "base_model", "total_params", *_SIZES, *_SHARED_KEYS)
+_SET_ELSEWHERE = ("model", "config", "parameters", "mode", "gpu_count")
+_TRAINING_KEYS = (
+    *("precision", "peft", "cfg_scale"),
+    *(item.name for item in fields(Workload) if item.name not in _SET_ELSEWHERE),
+)
+_USUAL_RANK = 16
+_USUAL_PIPELINES = ("sd15", "sdxl", "sd3.5-large", "flux-dev")
+
+
+def workload_from_hints(
+    model_architecture: Mapping[str, Any] | None,
+    training_config: Mapping[str, Any] | None,
+    *,
+    workload_type: str = "training",
+    gpu_count: int = 1,
+) -> Workload:
+    """`training_config` also takes any field of `Workload`.
+
+    Without a `model_architecture` the result names no model, and `estimate` refuses it.
+    """
+    architecture = _checked("model_architecture", model_architecture, _ARCHITECTURE_KEYS)
+    training = _checked("training_config", training_config, _TRAINING_KEYS)
+    if workload_type not in _WORKLOAD_TYPES:
+        raise InputError("workload_type", workload_type, "is not known", suggest(workload_type, _WORKLOAD_TYPES))
+    values = {key: architecture[key] for key in _SHARED_KEYS if key in architecture} | training
+    values |= {**_model(architecture), "mode": workload_type, "gpu_count": gpu_count}
+    if "peft" in training:
+        if read_flag("peft", training["peft"]):
+            values.setdefault("lora_rank", _USUAL_RANK)
+        elif values.get("lora_rank"):
+            raise InputError("peft", training["peft"], "contradicts lora_rank", "Set peft to True, or drop lora_rank.")
+    if "precision" in training:
+        values = _dtypes(training["precision"], frozen=workload_type == "inference" or "lora_rank" in values) | values
+    workload = Workload.from_dict(values)
+    if workload.model or workload.config:
+        _check_type(architecture.get("architecture_type"), workload)
+    if _is_guided(training.get("cfg_scale", 1)) and workload.mode == "inference":
+        # Guidance runs each sample with and without its prompt. It is a sampling setting, so training ignores it.
+        workload = replace(workload, batch_size=2 * (workload.batch_size or 1))
+    return workload
+
+
+def _checked(name: str, hints: Mapping[str, Any] | None, keys: tuple[str, ...]) -> dict[str, Any]:
+    if hints is None:
+        return {}
+    if not isinstance(hints, Mapping):
+        raise InputError(name, hints, "is not a dictionary", f"Write, for example, {{{keys[0]!r}: ...}}.")
+    for key in hints:
+        if key not in keys:
+            other = {"model_architecture": _TRAINING_KEYS, "training_config": _ARCHITECTURE_KEYS}[name]
+            fix = "It belongs in the other dictionary of hints." if key in other else suggest(key, keys)
+            raise InputError(f"{name} key", key, "is not known", fix)
+    return {key: value for key, value in hints.items() if value is not None}
+
+
+def _model(architecture: dict[str, Any]) -> dict[str, Any]:
+    kind = architecture.get("architecture_type", "transformer")
+    if kind not in _ARCHITECTURE_TYPES:
+        raise InputError("architecture_type", kind, "is not known", suggest(kind, _ARCHITECTURE_TYPES))
+    sizes = {
+        key: read_count(hint, architecture[hint], largest)
+        for hint, (key, largest) in _SIZES.items()
+        if hint in architecture
+    }
+    total = read_count("total_params", architecture["total_params"], 10**14) if "total_params" in architecture else 0
+    if "base_model" in architecture:
+        return {"model": architecture["base_model"]}
+    if kind == "diffusion":
+        if not total:
+            problem = "does not say which diffusion model"
+            raise InputError("model_architecture", architecture, problem, "Add base_model or total_params.")
+        counts = {entry["names"][0]: entry["parameters"] for entry in catalogue_entries()}
+        nearest = min(_USUAL_PIPELINES, key=lambda name: max(counts[name] / total, total / counts[name]))
+        return {"model": nearest, "parameters": total}
+    if not architecture.keys() - _SHARED_KEYS:
+        return {}
+    return {"config": {"model_type": sketch.MODEL_TYPE, **sizes}, "parameters": total or None}
+
+
+def _check_type(kind: str | None, workload: Workload) -> None:
+    actual = "diffusion" if load_model(workload).is_diffusion else "transformer"
+    if kind not in (None, actual):
+        raise InputError("architecture_type", kind, f"does not match {workload.model!r}", f"Use {actual!r}.")
+
+
+def _dtypes(precision: object, frozen: bool) -> dict[str, str]:
+    """A bare "fp16" means autocast over fp32 weights, except that weights which are not trained are loaded in it."""
+    weights, autocast = precision_dtypes(precision)
+    if frozen and autocast != "none" and "mixed" not in str(precision).lower():
+        weights = autocast
+    return {"weights_dtype": weights, "autocast_dtype": autocast}
+
+
+def _is_guided(scale: object) -> bool:
+    if isinstance(scale, bool) or not isinstance(scale, int | float) or not 0 <= scale < 1000:
+        raise InputError("cfg_scale", scale, "is not a guidance scale", "Use a number such as 7.5.")
+    return scale > 1

@@ -1,0 +1,27 @@
+"""Real PyTorch jobs built from configs alone, with random weights. The trace runs them on meta, `profile` on a GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from cumulus.errors import CumulusError
+from cumulus_predictor.plan import Plan
+
+if TYPE_CHECKING:
+    from cumulus_predictor.jobs.loop import Job
+
+
+def build_job(plan: Plan, device: str) -> "Job":
+    import torch
+
+    kind = "factory" if plan.model.is_factory else "diffusion" if plan.model.is_diffusion else "language"
+    try:
+        build = import_module(f"{__name__}.{kind}").build
+        if plan.model.is_factory:
+            return build(plan, device)  # type: ignore[no-any-return]
+        with torch.device(device):
+            return build(plan, device)  # type: ignore[no-any-return]
+    except ModuleNotFoundError as error:
+        if error.name not in ("transformers", "diffusers", "peft"):
+            raise
+        fix = f"Run `pip install 'lightning-cumulus[{error.name}]'`."
+        raise CumulusError(f"Running {plan.model.name} needs the {error.name} package. {fix}") from None

@@ -1,0 +1,100 @@
+"""Freezes, quantises and adapts a model as the plan says."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from cumulus.errors import InputError, suggest
+from cumulus_predictor.jobs.loop import DTYPES
+from cumulus_predictor.plan import Plan
+
+_LINEAR_CLASSES = ("Linear", "Conv1D", "FalconLinear")
+_HEADS = ("lm_head", "embed_out", "classifier", "score", "vocab_projector", "decoder", "proj_out")
+_VALUES_PER_4BIT_SCALE = 64
+_DROPOUT = 0.05
+
+
+def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> None:
+    model.train(plan.training).requires_grad_(plan.training and not plan.lora_rank)
+    layers = {name: layer for name, layer in model.named_modules() if type(layer).__name__ in _LINEAR_CLASSES}
+    heads = {name for name in layers if name.rpartition(".")[2] in _HEADS and "blocks." not in name}
+    targets = [name for name in layers if plan.lora_rank and plan.adapts(name, name in heads)]
+    if plan.lora_rank and not targets:
+        fix = suggest(plan.lora_targets[0], {name.rpartition(".")[2] for name in layers})
+        raise InputError("lora_targets", " ".join(plan.lora_targets), "name no layer of this model", fix)
+    if quantize and plan.quantization != "none":
+        for name in layers.keys() - heads:
+            model.set_submodule(name, _QuantizedLinear(layers[name], plan, adapted=name in targets))
+        targets = [name for name in targets if name in heads]
+    if quantize and plan.upcasts:
+        for parameter in model.parameters():
+            if parameter.dtype in (torch.float16, torch.bfloat16) and not parameter.requires_grad:
+                parameter.data = parameter.data.float()
+    if targets:
+        _add_adapters(model, plan, targets)
+
+
+def _add_adapters(model: nn.Module, plan: Plan, targets: list[str]) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    config = LoraConfig(r=plan.lora_rank, target_modules=targets, lora_dropout=_DROPOUT * plan.lora_dropout)
+    inject_adapter_in_model(config, model)
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            parameter.data = parameter.data.to(DTYPES[plan.workload.adapter_dtype or "fp32"])
+            parameter.requires_grad_(plan.training)
+    for parameter in trained:
+        parameter.requires_grad_(True)
+    model.train(plan.training)
+
+
+class _UnpackedProduct(torch.autograd.Function):
+    """The allocations of a bitsandbytes product. It computes nothing, so it is for the meta device only."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, features: int, int8: bool) -> torch.Tensor:
+        context.shape = x.shape
+        rows, width = x.numel() // x.shape[-1], x.shape[-1]
+        size = rows * (width + 4 * features) if int8 else features * width * x.element_size()
+        _scratch = x.new_empty(size, dtype=torch.uint8)
+        return x.new_empty(*x.shape[:-1], features)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        _unpacked = gradient.new_empty(gradient.shape[-1], context.shape[-1])
+        return gradient.new_empty(context.shape), None, None
+
+
+class _QuantizedLinear(nn.Module):
+    """Stands in for bitsandbytes' layer, and for PEFT's adapter around it."""
+
+    def __init__(self, layer: Any, plan: Plan, adapted: bool) -> None:
+        super().__init__()
+        self.features, width = layer.weight.shape[:: -1 if type(layer).__name__ == "Conv1D" else 1]
+        self.compute_dtype, self.int8 = layer.weight.dtype, plan.quantization == "int8"
+        elements = self.features * width
+        scales = elements // _VALUES_PER_4BIT_SCALE * (1 if plan.quantization == "nf4-dq" else 4)
+        self.weight = nn.Buffer(torch.empty(elements if self.int8 else elements // 2, dtype=torch.int8))
+        self.scales = nn.Buffer(torch.empty(4 * self.features if self.int8 else scales, dtype=torch.uint8))
+        self.bias = layer.bias
+        self.adapter_dtype = DTYPES[plan.workload.adapter_dtype or "fp32"]
+        self.adapter = None
+        if adapted:
+            self.adapter = nn.Sequential(
+                nn.Dropout(_DROPOUT * plan.lora_dropout),
+                nn.Linear(width, plan.lora_rank, bias=False, dtype=self.adapter_dtype),
+                nn.Linear(plan.lora_rank, self.features, bias=False, dtype=self.adapter_dtype),
+            )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        product: Any = _UnpackedProduct.apply
+        result: torch.Tensor = product(x.to(self.compute_dtype), self.features, self.int8).to(x.dtype)
+        if self.adapter is None:
+            return result
+        result = result.clone()
+        if torch.is_autocast_enabled(x.device.type):
+            return torch.add(result, self.adapter(x) * 2.0)
+        x = x.to(self.adapter_dtype)
+        return torch.add(result, (self.adapter(x) * 2.0).to(result.dtype))

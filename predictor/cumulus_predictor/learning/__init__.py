@@ -1,0 +1,1 @@
+"""The correction that XGBoost learns from measured runs, and the bound that their errors give."""

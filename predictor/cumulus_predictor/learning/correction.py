@@ -1,0 +1,70 @@
+"""A trained model as a JSON file, evaluated here because importing xgboost takes seconds."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from cumulus.errors import CumulusError
+from cumulus.files import read_record
+from cumulus.home import Home
+from cumulus_predictor.learning.features import FEATURES
+
+FORMAT_VERSION = 1
+SHIPPED_MODEL = Path(__file__).with_name("model.json")
+LARGEST_CORRECTION = math.log(2)
+
+Tree = Any
+"""A leaf's value, or `[feature, threshold, tree for less, tree for the rest]`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction:
+    trees: list[Tree]
+    margin: float
+    """The conformal bound on log(measured / predicted) device bytes."""
+    sweep_margin: float
+    """The same for estimates that skip the allocator's replay."""
+    features: list[str] = field(default_factory=lambda: list(FEATURES))
+    shipped_digest: str = ""
+    """Identifies the shipped examples, and with them the formula that this model corrects."""
+    profile_ids: list[str] = field(default_factory=list)
+    """The site's profiles that it learned from."""
+
+    def log_factor(self, row: Sequence[float]) -> float:
+        values = array("f", row)  # XGBoost compares in single precision.
+        total = 0.0
+        for tree in self.trees:
+            while type(tree) is list:
+                tree = tree[2] if values[tree[0]] < tree[1] else tree[3]
+            total += tree
+        return max(-LARGEST_CORRECTION, min(LARGEST_CORRECTION, total))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def site_model_path() -> Path:
+    return Home.locate().predictor / "model.json"
+
+
+def shipped_correction() -> Correction:
+    return _read(SHIPPED_MODEL, 0)
+
+
+def current_correction() -> Correction:
+    """The site's model, unless there is none or it was fitted to another release's formula."""
+    shipped, path = shipped_correction(), site_model_path()
+    try:
+        site = _read(path, path.stat().st_mtime_ns)
+    except (OSError, CumulusError, TypeError):
+        return shipped  # The next refit replaces a damaged file; estimates need not wait for that.
+    return site if (site.shipped_digest, site.features) == (shipped.shipped_digest, shipped.features) else shipped
+
+
+@lru_cache(maxsize=4)
+def _read(path: Path, _stamp: int) -> Correction:
+    return Correction(**read_record(path, FORMAT_VERSION) or {})

@@ -1,0 +1,72 @@
+"""Refits the model with this site's history, and keeps the result only if it validates better."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from cumulus.files import write_record
+from cumulus.vram.history import History
+from cumulus_predictor.learning import examples, fit
+from cumulus_predictor.learning.correction import FORMAT_VERSION, current_correction, site_model_path
+
+_NEWEST_PROFILES = 2000
+_FEWEST_WORKLOADS = 3
+_FOLDS = 5
+_LARGEST_COUNTED_ERROR = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refit:
+    """Errors are means of |log(measured / predicted)| on the site's runs, each left out of the fit that predicts it."""
+
+    adopted: bool
+    reason: str
+    profiles: int
+    error_before: float | None = None
+    error_after: float | None = None
+    margin: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def refit() -> Refit:
+    site = examples.site_examples(History().profiles()[-_NEWEST_PROFILES:])
+    finished = fit.trusted(site)
+    profiles, groups = finished["id"].nunique(), _workloads(site)
+    if groups[finished.index].nunique() < _FEWEST_WORKLOADS:
+        reason = f"validation needs finished runs of at least {_FEWEST_WORKLOADS} different workloads"
+        return Refit(adopted=False, reason=reason, profiles=profiles)
+
+    published, incumbent = fit.trusted(examples.shipped_examples()), current_correction()
+    expected = fit.out_of_fold(site, groups, base=published, folds=_FOLDS)
+    # The incumbent would be flattered on runs that it has seen, so it is refitted on the same folds without the new.
+    known = site.assign(grade=site["grade"].where(site["id"].isin(incumbent.profile_ids), "unseen"))
+    expected_before = fit.out_of_fold(known, groups, base=published, folds=_FOLDS)
+    before, after = (
+        float((fit.log_ratio(site) - values)[finished.index].abs().clip(upper=_LARGEST_COUNTED_ERROR).mean())
+        for values in (expected_before, expected)
+    )
+    result = Refit(
+        adopted=False, reason="it validates no better", profiles=profiles, error_before=before, error_after=after
+    )
+    if after >= before:
+        return result
+
+    # An out-of-memory run counts for the bound only where it had already passed its estimate.
+    exceeded = site["oom"].astype(bool) & (fit.log_ratio(site) > expected)
+    counted = site.index.isin(finished.index) | exceeded
+    bounds = fit.margins(
+        pd.concat([published, site[counted]], ignore_index=True),
+        pd.concat([fit.out_of_fold(published, published["source"]), expected[counted]], ignore_index=True),
+    )
+    booster = fit.fit_booster(pd.concat([published, finished]))
+    correction = fit.to_correction(booster, bounds, finished["id"].unique().tolist())
+    write_record(site_model_path(), correction.to_dict(), FORMAT_VERSION)
+    return replace(result, adopted=True, reason="it validates better", margin=correction.margin)
+
+
+def _workloads(site: pd.DataFrame) -> "pd.Series[str]":
+    """Ranks and repeats of one job are near copies, so they are left out together."""
+    return site["model"].astype(str) + "/" + site.groupby("id")["computed"].transform("min").astype(str)

@@ -1,0 +1,1 @@
+"""What the formula and the trace share: a timeline of allocations, and what a GPU makes of it."""

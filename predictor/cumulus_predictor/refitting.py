@@ -1,0 +1,62 @@
+"""Decides when the site's model is refitted. Nothing heavy is imported until it is."""
+
+from typing import TYPE_CHECKING
+
+from cumulus.errors import CumulusError, NewerFormatError
+from cumulus.files import read_record, write_record
+from cumulus.home import Home
+from cumulus.vram.history import History
+
+if TYPE_CHECKING:
+    from cumulus_predictor.learning.site import Refit
+
+FORMAT_VERSION = 1
+
+_FEWEST_NEW_PROFILES = 5
+_SMALLEST_GROWTH = 0.1
+
+
+def refit_if_due() -> "Refit | None":
+    """Refit once the history has grown by five profiles and by a tenth. None if not, or if another process is at it."""
+    home = Home.locate()
+    if not home.history.exists() or not _is_due(home):
+        return None
+    from filelock import FileLock, Timeout
+
+    home.predictor.mkdir(exist_ok=True)
+    try:
+        with FileLock(home.predictor / "refit.lock", timeout=0):
+            return _refit(home) if _is_due(home) else None
+    except Timeout:
+        return None
+
+
+def refit_now() -> "Refit":
+    from filelock import FileLock
+
+    home = Home.locate().create()
+    home.predictor.mkdir(exist_ok=True)
+    with FileLock(home.predictor / "refit.lock"):
+        return _refit(home)
+
+
+def _described_profiles() -> int:
+    return sum(bool(profile.workload) for profile in History().profiles())
+
+
+def _is_due(home: Home) -> bool:
+    try:
+        seen = (read_record(home.predictor / "refit.json", FORMAT_VERSION) or {}).get("profiles", 0)
+    except NewerFormatError:
+        return False
+    except CumulusError:
+        seen = 0
+    return bool(abs(_described_profiles() - seen) >= max(_FEWEST_NEW_PROFILES, _SMALLEST_GROWTH * seen))
+
+
+def _refit(home: Home) -> "Refit":
+    from cumulus_predictor.learning.site import refit
+
+    # Written first, so that a history which makes the fit fail is not tried again after every job.
+    write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
+    return refit()

@@ -1,0 +1,152 @@
+"""Sizes a job that has run before from its own measurements."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from cumulus.errors import CumulusError
+from cumulus.home import Home
+from cumulus.units import GIB, MIB
+from cumulus.vram.history import History
+from cumulus.vram.profile import Profile
+from cumulus.workload import Workload
+from cumulus_predictor.catalogue.gpus import find_gpu
+from cumulus_predictor.plan import Plan
+from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, Estimate
+
+_LARGEST_GPU = 2048 * GIB
+_USUAL_CONTEXT = 600 * MIB
+_NEWEST_PROFILES = 64
+_OUTLIER_RATIO = 2
+_HEADROOM = 1.05
+_HEADROOM_BYTES = 128 * MIB
+_GROWTH_AFTER_CUT = 1.25
+_GROWTH_AFTER_OOM = 1.5
+
+# A query that leaves these open matches a run with any value for them.
+_CIRCUMSTANCES = ("gpu", "torch_version", "transformers_version", "config")
+
+
+def estimate_repeat(fingerprint: str, prior: Estimate | None = None) -> Estimate | None:
+    """From the history's profiles with this fingerprint, or None if there are none.
+
+    Runs that ran out of memory or were cut short are lower bounds: they can raise `prior`, and never lower it.
+    """
+    return from_profiles(History().profiles(fingerprint), prior)
+
+
+def is_plausible(profile: Profile) -> bool:
+    """Whether the figures could have come from a GPU."""
+    figures = [size for size in (profile.allocated_bytes, profile.reserved_bytes) if size is not None]
+    others = [size for size in (profile.device_bytes, profile.limit_bytes, profile.gpu_total_bytes) if size is not None]
+    if not all(isinstance(size, int) and 0 <= size <= _LARGEST_GPU for size in figures + others):
+        return False
+    gpu = find_gpu(str(profile.gpu_name))
+    # A name may fit several sizes of one card, of which the largest has twice the memory.
+    total = profile.gpu_total_bytes or (2 * gpu.memory_bytes if gpu else _LARGEST_GPU)
+    largest = max([*figures, profile.device_bytes or 0])
+    return figures == sorted(figures) and largest <= total and (largest > 0 or profile.oom)
+
+
+def from_profiles(profiles: Sequence[Profile], prior: Estimate | None) -> Estimate | None:
+    profiles = _without_outliers([profile for profile in profiles if is_plausible(profile)][-_NEWEST_PROFILES:])
+    finished = [profile for profile in profiles if _is_finished(profile)]
+    result = _measured(max(finished, key=_device_bytes), len(finished)) if finished else prior
+    for index, profile in enumerate(profiles):
+        if not _is_finished(profile):
+            # Once a later run has finished, an early stop no longer suggests that much more was to come.
+            settled = any(map(_is_finished, profiles[index:])) or (finished and not profile.oom)
+            growth = _HEADROOM if settled else _GROWTH_AFTER_OOM if profile.oom else _GROWTH_AFTER_CUT
+            result = _raised(result, profile, growth)
+    return result if profiles else None
+
+
+def _is_finished(profile: Profile) -> bool:
+    return profile.complete and not profile.oom
+
+
+def _without_outliers(profiles: list[Profile]) -> list[Profile]:
+    """Where several finished runs agree, a lone one far above them is a bad reading."""
+    peaks: dict[str, int] = {}
+    for profile in filter(_is_finished, profiles):
+        run = profile.run_id or profile.id
+        peaks[run] = max(peaks.get(run, 0), _device_bytes(profile))
+    if len(peaks) < 3:
+        return profiles
+    far = [run for run, peak in peaks.items() if peak > _OUTLIER_RATIO * statistics.median(peaks.values())]
+    return [profile for profile in profiles if [profile.run_id or profile.id] != far]
+
+
+def _device_bytes(profile: Profile) -> int:
+    held = profile.reserved_bytes or profile.allocated_bytes or 0
+    # NVML is sampled, so it can miss the peak that PyTorch's counters saw.
+    return profile.device_bytes if profile.device_bytes and profile.device_bytes > held else held + _USUAL_CONTEXT
+
+
+def _measured(profile: Profile, count: int) -> Estimate:
+    device = _device_bytes(profile)
+    reserved = profile.reserved_bytes or max(device - _USUAL_CONTEXT, profile.allocated_bytes or 0)
+    allocated = profile.allocated_bytes or reserved
+    return Estimate(
+        allocated_bytes=allocated,
+        reserved_bytes=reserved,
+        device_bytes=device,
+        required_bytes=round(device * _HEADROOM) + _HEADROOM_BYTES,
+        minimum_bytes=device - (reserved - allocated),
+        breakdown={"tensors": allocated, ALLOCATOR_CACHE: reserved - allocated, CONTEXT: device - reserved},
+        method="history",
+        peak_phase=profile.peak_phase,
+        notes=(f"The largest of {count} measured profile(s) of this job.",),
+    )
+
+
+def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estimate:
+    reached = _measured(profile, 1)
+    # The allocation that failed is in no figure, so what the job was allowed says more than what it had.
+    passed = max(reached.device_bytes, (profile.limit_bytes or 0) if profile.oom else 0)
+    bound = round(passed * growth)
+    if estimate and estimate.required_bytes >= bound:
+        return estimate
+    larger = estimate if estimate and estimate.device_bytes >= reached.device_bytes else reached
+    note = f"Raised because a run {'ran out of memory' if profile.oom else 'was cut short'} near this size."
+    return replace(larger, required_bytes=bound, method="history", notes=(note,))
+
+
+def profiles_of(plan: Plan, index: dict[Any, list[Profile]]) -> list[Profile]:
+    """The profiles whose workload, with its gaps filled, is the plan's."""
+    wanted = plan.workload
+    ignored = {name: None for name in _CIRCUMSTANCES if getattr(wanted, name) is None} | {"gpu": None}
+    found = []
+    for profile in index.get((wanted.model, wanted.batch_size), ()):
+        try:
+            other = Plan(Workload.from_dict(profile.workload or {}), plan.model).workload
+        except CumulusError:
+            continue
+        same_gpu = wanted.gpu is None or find_gpu(wanted.gpu) == find_gpu(str(profile.gpu_name))
+        if same_gpu and replace(other, **ignored) == replace(wanted, **ignored):  # type: ignore[arg-type]
+            found.append(profile)
+    return found
+
+
+def history_index() -> dict[Any, list[Profile]]:
+    """The history's profiles by model and batch size."""
+    path = Home.locate().history
+    try:
+        status = path.stat()
+    except OSError:
+        return {}
+    return _index(path, status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=1)
+def _index(path: Path, _stamp: int, _size: int) -> dict[Any, list[Profile]]:
+    index: dict[Any, list[Profile]] = {}
+    for profile in History(path).profiles():
+        if isinstance(profile.workload, dict):
+            model, batch_size = profile.workload.get("model"), profile.workload.get("batch_size")
+            if isinstance(model, str) and isinstance(batch_size, int):
+                index.setdefault((model, batch_size), []).append(profile)
+    return index

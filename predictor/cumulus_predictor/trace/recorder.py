@@ -1,0 +1,149 @@
+"""Watches every operation on the meta device, and writes the storages that come and go to a timeline."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from cumulus.errors import CumulusError
+from cumulus_predictor.memory.timeline import ACTIVATIONS, Timeline
+
+_aten = torch.ops.aten
+_VALUE = "_cumulus_value"
+_LARGEST_INTEGER_VALUE = 2**21
+_LARGEST_FLOAT_VALUE = 2**10
+_UNINITIALISED = ("empty", "new_empty")
+_READS_A_NUMBER = (_aten._local_scalar_dense.default, _aten.is_nonzero.default, _aten.equal.default)
+
+
+class UntraceableError(CumulusError):
+    """An operation needs data, which the meta device does not have."""
+
+
+class Recorder(TorchDispatchMode):
+    """Small tensors, such as masks and token ids, carry their real values along, since models branch on them."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
+        self.timeline = Timeline()
+        self.kind = ACTIVATIONS
+        self.guesses = 0
+        self._numbers: dict[int, int] = {}
+        self._layouts: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+
+    def number(self, tensor: torch.Tensor, kind: str | None = None) -> int:
+        """The timeline's number for the tensor's storage, which is allocated now if it is new."""
+        storage = tensor.untyped_storage()
+        key = storage._cdata
+        if key not in self._numbers:
+            self._numbers[key] = self.timeline.allocate(storage.nbytes(), kind or self.kind)
+            weakref.finalize(storage, self._free, key).atexit = False
+        return self._numbers[key]
+
+    def _free(self, key: int) -> None:
+        self.timeline.free(self._numbers.pop(key))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        inputs = list(_tensors((args, options)))
+        known = all(not tensor.is_meta or hasattr(tensor, _VALUE) for tensor in inputs)
+        try:
+            result = self._run(func, args, options, inputs)
+        except (RuntimeError, NotImplementedError) as error:
+            result = self._run_with_values(func, args, options, known, error)
+        else:
+            if known:
+                self._carry_values(func, args, options, result)
+            elif func._schema.is_mutable and inputs:
+                vars(inputs[0]).pop(_VALUE, None)
+        for tensor in _tensors(result):
+            if tensor.is_meta:
+                self.number(tensor)
+        if scratch := _hidden_scratch(func, args, result):
+            self.timeline.pulse(self.kind, scratch)
+        return result
+
+    def _run(self, func: Any, args: Any, options: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
+        """Meta kernels are written in Python and slow, and every layer repeats the last one's shapes."""
+        if func.is_view or func._schema.is_mutable or func is _aten._unsafe_view.default or not inputs:
+            return func(*args, **options)
+        key = func, _signature(args), _signature(tuple(options.items()))
+        if layout := self._layouts.get(key):
+            return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
+        result = func(*args, **options)
+        if isinstance(result, torch.Tensor) and result.is_meta and result.untyped_storage()._cdata not in self._numbers:
+            self._layouts[key] = result.shape, result.stride(), result.dtype
+        return result
+
+    def _carry_values(self, func: Any, args: Any, options: dict[str, Any], result: Any) -> None:
+        outputs = list(_tensors(result))
+        if outputs and all(map(_is_small, outputs)) and not func.__name__.startswith(_UNINITIALISED):
+            try:
+                values = list(_tensors(_on_cpu(func, args, options)))
+            except (RuntimeError, IndexError):
+                return
+            for tensor, value in zip(outputs, values, strict=True):
+                setattr(tensor, _VALUE, value)
+
+    def _run_with_values(self, func: Any, args: Any, options: dict[str, Any], known: bool, error: Exception) -> Any:
+        """For operations whose result, or its shape, depends on the data."""
+        to_host = str(options.get("device")) == "cpu"
+        if known:
+            result = _on_cpu(func, args, options)
+            return result if to_host else tree_map_only(torch.Tensor, _to_meta, result)
+        if func in _READS_A_NUMBER:
+            self.guesses += 1
+            return 1.0 if func is _READS_A_NUMBER[0] and args[0].is_floating_point() else args[0].dtype != torch.bool
+        if to_host and func is _aten._to_copy.default:
+            self.guesses += 1
+            return torch.zeros(args[0].shape, dtype=options.get("dtype") or args[0].dtype, device="cpu")
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UntraceableError(f"{func} failed on the meta device, where tensors have shapes and no data: {reason}")
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _signature(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return type(value), value
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.is_meta and tensor.numel() <= (_LARGEST_FLOAT_VALUE if inexact else _LARGEST_INTEGER_VALUE)
+
+
+def _on_cpu(func: Any, args: Any, options: dict[str, Any]) -> Any:
+    args, options = tree_map_only(torch.Tensor, lambda tensor: getattr(tensor, _VALUE, tensor), (args, options))
+    return func(*args, **({**options, "device": "cpu"} if "device" in options else options))
+
+
+def _to_meta(value: torch.Tensor) -> torch.Tensor:
+    tensor = torch.empty_like(value, device="meta")
+    setattr(tensor, _VALUE, value)
+    return tensor
+
+
+def _hidden_scratch(func: Any, args: Any, result: Any) -> int:
+    """Bytes that a CUDA kernel allocates for itself: `grad * output` for softmax, and cuDNN's workspace."""
+    if func is _aten._softmax_backward_data.default:
+        involved = args[:1]
+    elif func is _aten.convolution.default:
+        involved = (args[0], args[1], result)
+    elif func is _aten.convolution_backward.default:
+        involved = args[:3]
+    else:
+        return 0
+    return sum(tensor.nbytes for tensor in involved if tensor.is_meta)
