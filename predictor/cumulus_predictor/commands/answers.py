@@ -1,0 +1,93 @@
+"""What `cumulus predict` does, for one workload and for a table."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from cumulus.console import ERROR_EXIT_CODE, print_json
+from cumulus.errors import CumulusError, InputError
+from cumulus.workload import Workload
+from cumulus_predictor.catalogue.gpus import COMMON_GPUS, require_gpu
+from cumulus_predictor.commands import report, text, workloads
+from cumulus_predictor.commands.cards import Card
+from cumulus_predictor.commands.remedies import remedies
+from cumulus_predictor.commands.trials import Trials
+from cumulus_predictor.estimation import estimate_all
+
+TOO_SMALL_EXIT_CODE = 1
+
+
+def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, advice: bool, as_json: bool) -> int:
+    """Print the answer, and return the exit status."""
+    given = workloads.from_options(options)
+    card = Card.named(given["gpu"]) if "gpu" in given else None
+    if card:
+        given["gpu"] = card.model
+    sources = [
+        name for name, value in (("MODEL", given.get("model")), ("--from", table), ("--trace", factory)) if value
+    ]
+    if len(sources) > 1:
+        raise CumulusError(f"{sources[0]} and {sources[1]} both say what to predict. Give one of them.")
+    if table:
+        return _answer_table(table, given, card, as_json)
+    if not sources and "parameters" not in given:
+        raise CumulusError(
+            "Nothing to predict. Give a MODEL such as llama-3.1-8b, --from FILE or --trace FILE.py:NAME."
+        )
+    return _answer_one(Workload(**given), factory, card, advice, as_json)
+
+
+def _answer_one(workload: Workload, factory: str | None, card: Card | None, advice: bool, as_json: bool) -> int:
+    estimator = partial(estimate_all, factory=factory) if factory else estimate_all
+    (estimate,) = estimator([workload])
+    if isinstance(estimate, CumulusError):
+        raise estimate
+    answer = estimate.to_dict()
+    answer["gpus"] = {name: estimate.verdict(require_gpu(name).usable_bytes) for name in COMMON_GPUS}
+    if card:
+        answer |= {"gpu": card.name, "usable_bytes": card.usable_bytes, "verdict": estimate.verdict(card.usable_bytes)}
+    if card and advice:
+        if estimate.method == "trace":
+            typer.echo("Tracing variations of the job, which can take minutes. --no-advice skips that.", err=True)
+        trials = Trials(workload, estimate, card, estimator)
+        tight = trials.largest_batch("tight", lambda size: {"batch_size": size})
+        fits = tight and trials.largest_batch("fits", lambda size: {"batch_size": size}, tight)
+        answer["largest_batch_size"] = {"fits": fits, "tight": tight}
+        too_small = answer["verdict"] == "too small"
+        answer["remedies"] = [remedy.to_dict() for remedy in remedies(trials)] if too_small else []
+    if as_json:
+        print_json(answer)
+    else:
+        text.show(report.one_estimate(factory or workload.model or "a transformer", answer))
+    return TOO_SMALL_EXIT_CODE if answer.get("verdict") == "too small" else 0
+
+
+def _answer_table(path: Path, given: dict[str, Any], card: Card | None, as_json: bool) -> int:
+    rows = workloads.read_rows(path)
+    if not rows:
+        raise InputError("file", str(path), "holds no workloads", "Add one a row, under the header.")
+    answers: dict[int, dict[str, Any]] = {}
+    readable: dict[int, Workload] = {}
+    for index, row in enumerate(rows):
+        try:
+            readable[index] = workloads.row_workload(row, path, given)
+        except CumulusError as error:
+            answers[index] = {"error": f"{row.place}: {error}"}
+    for index, result in zip(readable, estimate_all(list(readable.values())), strict=True):
+        if isinstance(result, CumulusError):
+            answers[index] = {"error": f"{rows[index].place}: {result}"}
+        else:
+            answers[index] = result.to_dict() | ({"verdict": result.verdict(card.usable_bytes)} if card else {})
+    ordered = [answers[index] for index in range(len(rows))]
+    if as_json:
+        print_json(ordered)
+    else:
+        text.show(report.many_estimates([row.values.get("model", "") for row in rows], ordered))
+    if failed := sum("error" in answer for answer in ordered):
+        typer.echo(f"{failed:,} of {text.counted(len(rows), 'row')} could not be answered.", err=True)
+    if failed == len(rows) or (failed and card):
+        return ERROR_EXIT_CODE
+    return TOO_SMALL_EXIT_CODE if any(answer.get("verdict") == "too small" for answer in ordered) else 0

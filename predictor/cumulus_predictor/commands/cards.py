@@ -1,0 +1,33 @@
+"""The GPU that a job is judged against."""
+
+import re
+from dataclasses import dataclass
+
+from cumulus.errors import InputError
+from cumulus.units import GIB
+from cumulus_predictor.catalogue.gpus import Gpu, require_gpu
+
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?gi?b?", re.IGNORECASE)
+_LARGEST_GIB = 4096
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    usable_bytes: int
+    model: str | None = None
+    """Its name in the catalogue, unless only a size was given."""
+    half_dtype: str = "bf16"
+
+    @classmethod
+    def of(cls, gpu: Gpu) -> "Card":
+        return cls(gpu.name, gpu.usable_bytes, gpu.name, "bf16" if gpu.capability >= (8, 0) else "fp16")
+
+    @classmethod
+    def named(cls, text: str) -> "Card":
+        """A catalogue name, or a size. "24GB" means 24 GiB, as it does on a GPU's box."""
+        if not (match := _SIZE.fullmatch(text.strip())):
+            return cls.of(require_gpu(text))
+        if not 0.1 <= float(match[1]) <= _LARGEST_GIB:
+            raise InputError("gpu", text, "is not the size of a GPU", f"Use 0.1Gi to {_LARGEST_GIB}Gi.")
+        return cls(f"{match[1]} GiB", round(float(match[1]) * GIB))

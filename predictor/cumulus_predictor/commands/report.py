@@ -1,0 +1,93 @@
+"""The answers of `cumulus predict` as text. It shows what `--json` holds, and nothing else."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import typer
+
+from cumulus.units import format_size
+from cumulus_predictor.commands import text
+from cumulus_predictor.commands.trials import LARGEST_BATCH
+
+Answer = Mapping[str, Any]
+
+_COLOURS = {"fits": "green", "tight": "yellow", "too small": "red"}
+_FIGURES = {
+    "allocated": "live tensors",
+    "reserved": "held by PyTorch's allocator",
+    "device": "shown by nvidia-smi",
+    "minimum": "the least that runs it, on a GPU of its own",
+    "required": "the upper bound, which a shared GPU reserves",
+}
+_LONGEST_NAME = 48
+
+
+def one_estimate(name: str, answer: Answer) -> list[str]:
+    size = {figure: format_size(answer[f"{figure}_bytes"]) for figure in _FIGURES}
+    phase = f", peak in the {answer['peak_phase']} phase" if answer["peak_phase"] else ""
+    heading = typer.style(f"{text.printable(name)}: {size['device']} per GPU", bold=True)
+    largest = max(answer["breakdown"].values())
+    parts = [(kind, format_size(part), text.bar(part / largest)) for kind, part in answer["breakdown"].items() if part]
+    lines = [
+        f"{heading} (range {size['minimum']} to {size['required']}; by {answer['method']}{phase})",
+        "",
+        *text.columns(parts, right={1}, indent=2),
+        "",
+        *text.columns([(figure, size[figure], meaning) for figure, meaning in _FIGURES.items()], right={1}, indent=2),
+        "",
+    ]
+    if assumed := [f"{key}={_spelled(value)}" for key, value in answer["assumed"].items()]:
+        lines.append(text.printable(f"Assumed: {', '.join(assumed)}"))
+    lines += [text.printable(f"Note: {note}") for note in answer["notes"]]
+    for verdict, colour in _COLOURS.items():
+        if names := [gpu for gpu, its in answer["gpus"].items() if its == verdict]:
+            lines.append(f"{typer.style(verdict.capitalize(), fg=colour)}: {', '.join(names)}")
+    return [*lines, "", *_on_card(answer)] if "verdict" in answer else lines
+
+
+def _spelled(value: object) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value).lower()
+
+
+def _on_card(answer: Answer) -> Iterator[str]:
+    usable, verdict = answer["usable_bytes"], answer["verdict"]
+    detail = {
+        "fits": f"with {format_size(usable - answer['required_bytes'])} to spare",
+        "tight": "so give the job the whole GPU",
+        "too small": f"by {format_size(answer['minimum_bytes'] - usable)}",
+    }[verdict]
+    word = typer.style(verdict, fg=_COLOURS[verdict], bold=True)
+    yield f"{answer['gpu']} ({format_size(usable)} usable): {word}, {detail}."
+    if "remedies" not in answer:
+        return
+    yield f"Largest batch size: {_batch_sizes(**answer['largest_batch_size'])}."
+    if verdict == "too small" and not answer["remedies"]:
+        yield "No usual change makes it run there. It needs shorter samples, a smaller model or a larger GPU."
+    for remedy in answer["remedies"]:
+        outcome = "fit" if remedy["verdict"] == "fits" else "run, tightly"
+        span = f"{format_size(remedy['minimum_bytes'])} to {format_size(remedy['required_bytes'])}"
+        yield f"\nThe cheapest changes to make it {outcome} ({span}):"
+        rows = [(c["description"], _saving(c["saving_bytes"]), c["options"]) for c in remedy["changes"]]
+        yield from text.columns(rows, indent=2)
+
+
+def _saving(size_bytes: int) -> str:
+    return f"saves {format_size(size_bytes)}" if size_bytes > 0 else "helps with the others"
+
+
+def _batch_sizes(fits: int, tight: int) -> str:
+    if fits == tight:
+        return f"{fits:,} or more" if fits == LARGEST_BATCH else f"{fits:,}" if fits else "none"
+    return f"{fits:,}, or {tight:,} if tight will do" if fits else f"{tight:,}, which is tight"
+
+
+def many_estimates(names: Sequence[object], answers: Sequence[Answer]) -> list[str]:
+    judged = any("verdict" in answer for answer in answers)
+    rows = [["ROW", "MODEL", *map(str.upper, _FIGURES), "METHOD", "VERDICT" if judged else ""]]
+    for number, (name, answer) in enumerate(zip(map(str, names), answers, strict=True), start=1):
+        sizes = ["" if "error" in answer else format_size(answer[f"{figure}_bytes"]) for figure in _FIGURES]
+        short = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+        rows.append([str(number), short, *sizes, answer.get("method", ""), answer.get("verdict", "")])
+    header, *lines = text.columns(rows, right={0, *range(2, 2 + len(_FIGURES))})
+    errors = (f"  Error: {text.printable(answer['error'])}" if "error" in answer else "" for answer in answers)
+    return [header, *map(str.__add__, lines, errors)]

@@ -1,0 +1,182 @@
+"""Tables of workloads and of profiles: read as people save them, and written so that a spreadsheet runs no cell."""
+
+import csv
+import difflib
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from cumulus.errors import CumulusError, InputError
+from cumulus.units import MIB
+from cumulus.user_text import read_user_text
+from cumulus.workload import CHOICES
+from cumulus_predictor.commands.documents import json_documents, yaml_documents
+
+MOST_ROWS = 1_000_000
+MOST_COLUMNS = 1_000
+MOST_TITLE_ROWS = 50
+
+_DELIMITERS = ",;\t|"
+_BLANKS = frozenset(("", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "\u2013", "\u2014"))
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_JSON_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
+# A spreadsheet takes these for the start of a formula. An apostrophe before them, or before itself, marks text.
+_FORMULA_START = re.compile(r"[\t\r\n']|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """Such as "line 7" or "entry 3"."""
+    values: dict[str, Any]
+    """The cells that are filled, by their column's proper name."""
+    problem: str | None = None
+
+
+class Table:
+    """A CSV, JSON or YAML file. Of its columns, only `columns` are read, and one of `essential` must be there."""
+
+    def __init__(self, path: Path, columns: Iterable[str], essential: Collection[str], limit_bytes: int) -> None:
+        self.path, self._essential = path, essential
+        self._columns = {_key(name): name for name in columns}
+        self._names: dict[str, str | None] = {}
+        if path.suffix.lower() in _SPREADSHEETS:
+            raise InputError("file", str(path), "is a workbook", "Save it as CSV.")
+        self._text = read_user_text(path, limit_bytes=limit_bytes)
+
+    def __iter__(self) -> Iterator[Row]:
+        suffix = self.path.suffix.lower()
+        if suffix in (".yaml", ".yml"):
+            rows = self._entries(yaml_documents(self._text, self.path))
+        elif suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(self._text):
+            rows = self._entries(json_documents(self._text, self.path))
+        else:
+            rows = self._lines()
+        yield from islice(rows, MOST_ROWS)
+        if next(rows, None):
+            raise InputError("file", str(self.path), f"has over {MOST_ROWS:,} rows", "Split it.")
+
+    def misspellings(self) -> dict[str, str]:
+        """After reading: each ignored column that resembles one which the table lacks."""
+        absent = {key: name for key, name in self._columns.items() if name not in self._names.values()}
+        ignored = [written for written, name in self._names.items() if name is None][:MOST_COLUMNS]
+        nearest = {written: difflib.get_close_matches(_key(written[:100]), absent, 1, 0.8) for written in ignored}
+        return {written: absent[keys[0]] for written, keys in nearest.items() if keys}
+
+    def _name(self, written: str) -> str | None:
+        if written not in self._names:
+            self._names[written] = self._columns.get(_key(written))
+        return self._names[written]
+
+    def _entries(self, documents: Iterable[Any]) -> Iterator[Row]:
+        entries = (entry for document in documents for entry in self._listed(document))
+        for number, entry in enumerate(entries, start=1):
+            place = f"entry {number}"
+            if not isinstance(entry, dict):
+                yield Row(place, {}, "It is not a set of `name: value` pairs.")
+                continue
+            cells = [(name, value) for key, value in entry.items() if (name := self._name(str(key)))]
+            twice = _repeated([name for name, _ in cells])
+            yield Row(place, _filled(cells), twice and f"It gives {twice} twice. Keep one.")
+
+    def _listed(self, document: Any) -> list[Any]:
+        """A list may stand alone, or under one name such as `workloads`."""
+        if isinstance(document, dict) and not any(self._name(str(key)) in self._essential for key in document):
+            lists = [value for value in document.values() if isinstance(value, list)]
+            if len(lists) == 1 and not any(self._name(str(key)) for key in document):
+                return lists[0]
+        return document if isinstance(document, list) else [document]
+
+    def _lines(self) -> Iterator[Row]:
+        lines = self._text.split("\n")
+        start, delimiter, header = self._header(lines)
+        names = [self._name(cell) for cell in header]
+        if twice := _repeated([name for name in names if name]):
+            raise InputError("column", twice, f"is in {self.path} twice", "Keep one.")
+        for number, cells in self._records(lines, start + 1, delimiter):
+            if not any(map(str.strip, cells)) or cells == header or cells[0].startswith("# "):
+                continue
+            problem = None
+            if any(map(str.strip, cells[len(header) :])):
+                fix = f"Put quotes around a value that contains {delimiter!r}."
+                problem = f"It has {len(cells)} cells, and the header has {len(header)}. {fix}"
+            elif len(cells) < len(header) and any(names[len(cells) :]):
+                problem = f"It has {len(cells)} cells, and the header has {len(header)}. Add the empty ones."
+            values = _filled((name, _from_cell(cell)) for name, cell in zip(names, cells, strict=False) if name)
+            yield Row(f"line {number}", values, problem)
+
+    def _header(self, lines: list[str]) -> tuple[int, str, list[str]]:
+        """The line and the delimiter that give the most known columns."""
+        best: tuple[int, int, str, list[str]] | None = None
+        for index, line in enumerate(lines[: MOST_TITLE_ROWS + 1]):
+            for delimiter in _DELIMITERS:
+                if line.count(delimiter) > MOST_COLUMNS:
+                    raise InputError("file", str(self.path), f"has over {MOST_COLUMNS:,} columns", "Remove some.")
+                cells = next(csv.reader([line[:100_000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True))
+                known = {self._columns.get(_key(cell)) for cell in cells} - {None}
+                if not known.isdisjoint(self._essential) and (best is None or len(known) > best[0]):
+                    best = len(known), index, delimiter, cells
+        if best is None:
+            problem = f"has no header with a {next(iter(self._essential))!r} column"
+            raise InputError("file", str(self.path), problem, f"Name the columns within {MOST_TITLE_ROWS} lines.")
+        return best[1:]
+
+    def _records(self, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), 16 * MIB))  # A cell may hold a model's config.
+        reader = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
+        first = start
+        try:
+            for cells in reader:
+                if (last := start + reader.line_num) > first + 1:
+                    # A stray quote would swallow the rows after it without a word.
+                    spanned = io.StringIO("\n".join(lines[first:last]))
+                    list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
+                yield first + 1, cells
+                first = last
+        except csv.Error as error:
+            raise CumulusError(
+                f"{self.path}, line {first + 1}, is not valid CSV ({error}). Check its quotes."
+            ) from None
+
+
+def write_csv(stream: IO[str], columns: list[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Text is always quoted, so that it stays one cell whichever delimiter the spreadsheet expects."""
+    writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_to_cell(row.get(name)) for name in columns] for row in rows)
+
+
+def _to_cell(value: object) -> object:
+    if isinstance(value, bool | dict | list):
+        return json.dumps(value)
+    return f"'{value}" if isinstance(value, str) and _FORMULA_START.match(value) else value
+
+
+def _from_cell(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA_START.match(cell, 1) else cell
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _repeated(names: list[str]) -> str | None:
+    return next(name for name in names if names.count(name) > 1) if len(set(names)) < len(names) else None
+
+
+def _filled(cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Without what stands for an empty cell. "none" counts as a value where it is one of the choices."""
+    values = {}
+    for name, value in cells:
+        if isinstance(value, str):
+            value = value.strip()
+            if value.lower() in _BLANKS and value.lower() not in CHOICES.get(name, ()):
+                continue
+        if value is not None and value == value:  # NaN is how pandas writes a gap.
+            values[name] = value
+    return values

@@ -1,0 +1,39 @@
+"""Text for a terminal. It is laid out here because importing rich takes longer than an estimate."""
+
+import sys
+from collections.abc import Collection, Sequence
+
+import typer
+
+_BAR_CELLS = 30
+
+
+def printable(value: object) -> str:
+    """Names come from files, and must not move the cursor or retitle the terminal."""
+    return "".join(character if character.isprintable() else " " for character in str(value))
+
+
+def columns(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: int = 0) -> list[str]:
+    """Aligned lines. `right` has the positions of the columns of figures."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join((str.rjust if index in right else str.ljust)(cell, widths[index]) for index, cell in enumerate(row))
+        for row in cells
+    )
+    return [" " * indent + line.rstrip() for line in lines]
+
+
+def bar(share: float) -> str:
+    block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+    return block * round(share * _BAR_CELLS)
+
+
+def show(lines: Sequence[str]) -> None:
+    """Styles are dropped unless the output is a terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    typer.echo("\n".join(lines).encode(encoding, "replace").decode(encoding))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
