@@ -115,7 +115,7 @@ class CheckpointStore:
         try:
             files = [self.write_file(name, file, write) for file, write in writers.items()]
         except BaseException:
-            self._remove(name)
+            self.discard(name)
             raise
         return self.commit(name, files, metadata, pinned=pinned)
 
@@ -124,10 +124,18 @@ class CheckpointStore:
         return f"{self.attempt:04d}-{max(taken, default=0) + 1:06d}-{uuid.uuid4().hex[:8]}"
 
     def write_file(self, name: str, file: str, write: Writer) -> StoredFile:
+        written: list[StoredFile] = []
+        with self.writing(name, file, written.append) as stream:
+            write(stream)
+        return written[0]
+
+    @contextmanager
+    def writing(self, name: str, file: str, done: Callable[[StoredFile], None]) -> Iterator[IO[bytes]]:
+        """`write_file` for a library that opens its files itself."""
         with self._creating(self.location / name / file) as stream:
             summing = _Summing(stream)
-            write(cast(IO[bytes], summing))
-        return StoredFile(file, summing.size, summing.crc)
+            yield cast(IO[bytes], summing)
+        done(StoredFile(file, summing.size, summing.crc))
 
     def commit(
         self, name: str, files: Iterable[StoredFile], metadata: Mapping[str, Any], *, pinned: bool = False
@@ -140,7 +148,7 @@ class CheckpointStore:
             with self._creating(checkpoint.location / MANIFEST) as stream:
                 stream.write(encode_record(manifest, FORMAT_VERSION))
         except (OSError, SupersededError):
-            self._remove(name)
+            self.discard(name)
             raise
         if self.location.local_path:
             sync_folder(self.location.local_path)
@@ -195,9 +203,9 @@ class CheckpointStore:
             if checkpoint is not None and name not in self._damaged and kept < self.keep:
                 kept += 1
             else:
-                self._remove(name)
+                self.discard(name)
 
-    def _remove(self, name: str) -> None:
+    def discard(self, name: str) -> None:
         # The manifest goes first, so that a half-removed checkpoint does not look damaged. The next prune tries again.
         with suppress(OSError):
             (self.location / name / MANIFEST).remove()

@@ -23,16 +23,19 @@ def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = N
     kept.clear()
 
     def copy_tensor(tensor: Any, path: str) -> Any:
-        if type(tensor) not in (torch and torch.Tensor, torch and torch.nn.Parameter) or tensor.is_sparse:
+        is_plain = type(tensor) in (torch and torch.Tensor, torch and torch.nn.Parameter)
+        if tensor.is_sparse or tensor.is_quantized or not (is_plain or hasattr(tensor, "to_local")):
             return tensor.detach().to("cpu", copy=True)
         # Tied weights appear in a state dict as several views of the same memory.
-        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        local = _local(tensor)
+        view = (local.device, local.data_ptr(), local.dtype, local.shape, local.stride(), tensor.shape)
         if view not in tensors:
             buffer = spare.pop(path, None)
-            if buffer is None or tensor.is_quantized or (buffer.dtype, buffer.shape) != (tensor.dtype, tensor.shape):
-                tensors[view] = kept[path] = tensor.detach().to("cpu", copy=True)
+            if buffer is not None and (buffer.dtype, buffer.shape) == (tensor.dtype, tensor.shape):
+                _local(buffer).copy_(local)
             else:
-                tensors[view] = kept[path] = buffer.copy_(tensor.detach())
+                buffer = tensor.detach().to("cpu", copy=True)
+            tensors[view] = kept[path] = buffer
         return tensors[view]
 
     def walk(item: Any, path: str) -> Any:
@@ -54,6 +57,11 @@ def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = N
         return _round_trip(item, path)
 
     return walk(value, name)
+
+
+def _local(tensor: Any) -> Any:
+    """This rank's shard, if the tensor is spread over several."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
 
 
 def _round_trip(item: Any, path: str) -> Any:

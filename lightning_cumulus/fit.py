@@ -15,7 +15,8 @@ from cumulus.vram.meter import is_out_of_memory
 from lightning_cumulus import identity
 from lightning_cumulus.adapter import Internals
 from lightning_cumulus.checkpoints import left_out
-from lightning_cumulus.checkpoints.files import KEY, MAIN_FILE, SingleFile
+from lightning_cumulus.checkpoints.files import KEY, MAIN_FILE
+from lightning_cumulus.checkpoints.layouts import SingleFile
 from lightning_cumulus.checkpoints.writer import Draft, Writer
 from lightning_cumulus.data.randomness import Generators
 from lightning_cumulus.memory.watch import MemoryWatch, watch_memory

@@ -9,9 +9,9 @@ import torch
 from cumulus.files import check_format
 from cumulus.snapshot import snapshot
 from lightning_cumulus import rank_state
-from lightning_cumulus.adapter import Internals
+from lightning_cumulus.adapter import Internals, load_loop_state, loop_data, loop_state
 from lightning_cumulus.buckets import BucketOrder
-from lightning_cumulus.checkpoints import left_out
+from lightning_cumulus.checkpoints import left_out, shards
 from lightning_cumulus.checkpoints.files import FORMAT_VERSION, KEY
 from lightning_cumulus.data.feed import Feed
 from lightning_cumulus.data.loaders import Observer
@@ -30,7 +30,7 @@ class Progress:
         self._internals, self._trainer, self._ranks, self._options = internals, internals.trainer, ranks, options
         self._differences: list[str] = []
         observer = Observer(self._differences.append, flag.is_set, shows_progress=ranks.is_first)
-        self._train, self._validation = (Feed(loop, observer) for loop in internals.loop_data())
+        self._train, self._validation = (Feed(loop, observer) for loop in loop_data(internals))
         self._seed = torch.initial_seed()
         self._optimizer_settings: list[dict[str, Any]] = []
         self._skippable: left_out.Fingerprints = {}
@@ -63,7 +63,7 @@ class Progress:
             "random": randomness.capture(),
             "train": self._train.state(in_use=stage != "finished"),
             "validation": self._validation.state(in_use=False),
-            "loops": self._internals.loop_state(),
+            "loops": loop_state(self._internals),
             "module": rank_state.module_state(trainer),
             "should_stop": trainer.should_stop,
         }
@@ -122,11 +122,11 @@ class Progress:
             for feed, position in feeds:
                 feed.restore_generators(position)
         rank_state.load_module_state(self._trainer, state["module"])
-        internals.load_loop_state(state["loops"])
+        load_loop_state(internals, state["loops"])
         self._trainer.should_stop = state["should_stop"]
         for name, parameter in self._trainer.lightning_module.named_parameters():
             if (gradient := saved["gradients"].get(name)) is not None:
-                parameter.grad = gradient.to(parameter.device)
+                parameter.grad = shards.like(gradient, parameter).to(parameter.device)
         if self._ranks.rank < len(saved["ranks"]):
             rank_state.Randomness(self._trainer).restore(state["random"])
         self._compare_script(saved, state)

@@ -10,6 +10,7 @@ from cumulus.checkpoints import CheckpointStore
 from cumulus.errors import InputError
 from cumulus.files import replacing
 from cumulus.storage import Location
+from lightning_cumulus.checkpoints import shards
 from lightning_cumulus.checkpoints.background import Background
 from lightning_cumulus.checkpoints.files import MAIN_FILE, write
 
@@ -41,8 +42,12 @@ class CumulusCheckpointIO(CheckpointIO):
         self, path: "str | os.PathLike[str]", map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         self._background.wait()
-        with main_file(path).open("rb") as stream:
-            return dict(torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only))
+        file = main_file(path)
+        with file.open("rb") as stream:
+            checkpoint = torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only)
+        return shards.filled(
+            checkpoint, Location(file.filesystem, file.path.rpartition("/")[0]), trusted=weights_only is False
+        )
 
     def remove_checkpoint(self, path: "str | os.PathLike[str]") -> None:
         # ModelCheckpoint removes the old file right after saving the new one, which must be on disk by then.

@@ -9,7 +9,7 @@ from typing import Any
 from cumulus.checkpoints import CheckpointStore, SupersededError
 from cumulus.tracking.events import EventLog
 from lightning_cumulus.checkpoints.background import Background
-from lightning_cumulus.checkpoints.files import SingleFile
+from lightning_cumulus.checkpoints.layouts import SingleFile
 
 logger = logging.getLogger("cumulus")
 

@@ -269,6 +269,10 @@ def fit(config, protection=None):
     witness = Witness()
     options = {"max_epochs": 3, "accelerator": "cpu", "logger": False, "enable_progress_bar": False}
     options |= {"enable_checkpointing": "best" in config.get("callbacks", ()), "enable_model_summary": False}
+    if "strategy" in config:
+        from lightning_cumulus import CumulusStrategy
+
+        options["strategy"] = CumulusStrategy(**config["strategy"])
     trainer = pl.Trainer(
         callbacks=[witness, *protection, *(extras[name]() for name in config.get("callbacks", ()))],
         **options | config.get("trainer", {}),
@@ -278,6 +282,8 @@ def fit(config, protection=None):
         torch.nn.init.ones_(model.body[0].weight)
     trainer.fit(model, Data(config), ckpt_path=os.environ.get("CKPT_PATH"))
     best = sorted(Path(path).name for path in getattr(trainer.checkpoint_callback, "best_k_models", ()))
+    if config.get("then_validate"):
+        trainer.validate(model, Data(config), ckpt_path="best", verbose=False)
     witness.write(trainer, "end", trainer.global_step, checksum(model.state_dict().values()), best)
     return trainer
 
