@@ -1,3 +1,4 @@
+import ctypes
 import os
 from pathlib import Path
 
@@ -61,3 +62,26 @@ def cluster(home, tmp_path):
     scheduler = Cluster(home, tmp_path / "project")
     yield scheduler
     scheduler.close()
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    from nvidia_driver import build_library
+
+    return build_library(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(nvml_library, tmp_path, monkeypatch):
+    import pynvml
+
+    from nvidia_driver import Driver
+
+    hardware = Driver(tmp_path / "gpus.txt")
+    for name, value in hardware.environment(nvml_library).items():
+        monkeypatch.setenv(name, value)
+    # This process read LD_LIBRARY_PATH when it started.
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(nvml_library))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    yield hardware
+    hardware.close()

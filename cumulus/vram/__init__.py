@@ -1,1 +1,6 @@
 """Measuring GPU memory, and keeping what was measured."""
+
+from pathlib import Path
+
+STARTUP_FOLDER = Path(__file__).with_name("startup")
+"""With this first on PYTHONPATH, any Python process of a job is capped and profiled."""

@@ -24,6 +24,8 @@ from cumulus_scheduler.validation import validate
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_LONGEST_SUBMIT_SECONDS = 3600
+
 
 @dataclass(frozen=True)
 class SubmittedJob:
@@ -166,6 +168,10 @@ class CumulusClient:
         reports = self.list_jobs()
         kept = {report.array_id or report.job_id for report in reports if (report.ended_at or cutoff + 1) > cutoff}
         job_ids = [report.job_id for report in reports if (report.array_id or report.job_id) not in kept]
+        known = {report.job_id for report in reports}
+        # A submit that was killed leaves folders that no queue knows. One that is under way does so for a moment.
+        stale = min(cutoff, time.time() - _LONGEST_SUBMIT_SECONDS)
+        job_ids += [f.run_id for f in JobFolder.all(self.home) if f.run_id not in known and f.is_abandoned(stale)]
         if not dry_run:
             for job_id in job_ids:
                 shutil.rmtree(self.folder(job_id).path, ignore_errors=True)

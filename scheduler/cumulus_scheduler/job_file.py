@@ -8,8 +8,8 @@ from typing import Any, get_origin
 import yaml
 
 from cumulus.errors import CumulusError, InputError
-from cumulus_scheduler.spec import JobSpec
 from cumulus.user_text import read_user_text
+from cumulus_scheduler.spec import JobSpec
 
 MOST_VALUES = 100_000
 DEEPEST_NESTING = 10

@@ -62,6 +62,14 @@ class JobFolder(RunFolder):
             raise UnknownJobError.of(job_id)
         return cls(home.jobs / job_id)
 
+    @classmethod
+    def all(cls, home: Home) -> list["JobFolder"]:
+        return [cls(path) for path in sorted(home.jobs.glob("*")) if _JOB_ID.fullmatch(path.name)]
+
+    def is_abandoned(self, before: float) -> bool:
+        """Whether it was last changed before that time, without ever having run."""
+        return not self.attempt(1).exists() and self.path.stat().st_mtime < before
+
     @property
     def code(self) -> Path:
         """The snapshot taken at submit, never changed. The tasks of an array share the first one's."""

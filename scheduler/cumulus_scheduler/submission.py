@@ -87,7 +87,7 @@ class Submission:
             self.bundle.copy_to(folders[0].code)
             for job, folder in zip(self.jobs, folders, strict=True):
                 folder.path.mkdir(mode=0o700, exist_ok=True)
-                self._write(job, folder)
+                self._write(home, job, folder)
             yield
         except Exception:
             # Not after Ctrl-C, which may come when the jobs are already queued. `cumulus clean` removes strays.
@@ -95,12 +95,12 @@ class Submission:
                 shutil.rmtree(folder.path, ignore_errors=True)
             raise
 
-    def _write(self, job: Job, folder: JobFolder) -> None:
+    def _write(self, home: Home, job: Job, folder: JobFolder) -> None:
         inherited = outside_job()
         if "PYTHONPATH" in inherited:
             inherited["PYTHONPATH"] = absolute_search_path(inherited["PYTHONPATH"])
         swept = {name: value for name, value in job.sweep_point.items() if not name.startswith("-")}
-        environment = {**inherited, **self.env, **swept}
+        environment = {**inherited, "CUMULUS_HOME": str(home.root), **self.env, **swept}
         folder.save(job, environment)
         destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
         destination.save_once(folder)

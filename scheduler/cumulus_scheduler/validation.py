@@ -36,6 +36,8 @@ def validate(kind: type[T], values: Mapping[str, Any], noun: str) -> T:
         result: T = _adapter(cast(Any, kind)).validate_python(given)
     except ValidationError as error:
         first = error.errors()[0]
+        if isinstance(own := first.get("ctx", {}).get("error"), InputError):
+            raise own from None
         name = str(first["loc"][0])
         # `env` carries secrets, and errors end up in logs.
         shown = type(first["input"]) if name == "env" else first["input"]

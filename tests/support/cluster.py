@@ -63,9 +63,12 @@ class Cluster:
             self.wait_for_output(job_id, "started")
         return job_id
 
+    def open_gate(self, job_id):
+        self._gates[job_id].touch()
+
     def dismiss(self, *job_ids):
         for job_id in job_ids:
-            self._gates[job_id].touch()
+            self.open_gate(job_id)
         for job_id in job_ids:
             self.finish(job_id)
 
@@ -96,11 +99,17 @@ class Cluster:
         texts = [f"--- {log}\n{log.read_text(errors='replace')[-3000:]}" for log in logs if log.exists()]
         return "\n".join([*map(str, self.client.list_jobs(job_id)), *texts])
 
-    def command(self, *arguments, expect=0):
-        """Run `cumulus` as a user does."""
+    def start_command(self, *arguments):
         argv = [sys.executable, "-m", "cumulus_scheduler", *map(str, arguments)]
         environment = {**os.environ, "CUMULUS_HOME": str(self.home.root), "COLUMNS": "200"}
-        result = subprocess.run(argv, capture_output=True, text=True, cwd=self.folder, env=environment)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(argv, text=True, cwd=self.folder, env=environment, **pipes)
+
+    def command(self, *arguments, expect=0):
+        """Run `cumulus` as a user does."""
+        process = self.start_command(*arguments)
+        stdout, stderr = process.communicate()
+        result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
         assert result.returncode == expect, result.stdout + result.stderr
         assert "Traceback" not in result.stderr
         return result
@@ -108,21 +117,26 @@ class Cluster:
     def json(self, *arguments, expect=0):
         return json.loads(self.command(*arguments, "--json", expect=expect).stdout)
 
-    def processes(self):
-        """Those that this home's scheduler started, however indirectly."""
+    def processes(self, job_id=None):
+        """Those that this home's scheduler started, however indirectly, or those of one job."""
+        marks = {"CUMULUS_HOME": str(self.home.root), **({"CUMULUS_JOB_ID": job_id} if job_id else {})}
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("CUMULUS_HOME") == str(self.home.root) and _is_ours(process):
+                if marks.items() <= process.environ().items() and _is_ours(process):
                     found.append(process)
         return found
 
-    def close(self):
-        self.daemon.stop()
+    def kill_everything(self):
+        """As a power cut does: all are frozen first, so that none sees another die."""
         while processes := self.processes():
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.kill()
+            for action in (psutil.Process.suspend, psutil.Process.kill):
+                for process in processes:
+                    with suppress(psutil.Error):
+                        action(process)
+
+    def close(self):
+        self.kill_everything()
 
 
 def _is_ours(process):

@@ -50,17 +50,18 @@ class LocalBackend:
         return f"It would {'start now' if isinstance(decision, Start) else 'wait'}. {decision.reason}"
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
-        self._daemon.start()
-        with Queue(self._home) as queue, queue.transaction():
-            wanted, current = self._settings.simulated_gpus, self._simulated_gpus(queue)
-            if wanted != current and jobs[0].request.gpu_count:
-                kind = f"simulated GPUs ({','.join(f'{size:g}' for size in current)})" if current else "real GPUs"
-                raise CumulusError(
-                    f"Unfinished jobs in {self._home.root} use {kind}, and CUMULUS_SIMULATED_GPUS now says otherwise. "
-                    "Set it to match, let them finish, or use another CUMULUS_HOME."
-                )
-            queue.set_fact("simulated_gpus", current)
-            queue.add(jobs)
+        with Queue(self._home) as queue:
+            self._daemon.start()
+            with queue.transaction():
+                current = self._simulated_gpus(queue)
+                if current != self._settings.simulated_gpus and jobs[0].request.gpu_count:
+                    kind = f"simulated GPUs ({','.join(f'{size:g}' for size in current)})" if current else "real GPUs"
+                    raise CumulusError(
+                        f"Unfinished jobs in {self._home.root} use {kind}, and CUMULUS_SIMULATED_GPUS now says "
+                        "otherwise. Set it to match, let them finish, or use another CUMULUS_HOME."
+                    )
+                queue.set_fact("simulated_gpus", current)
+                queue.add(jobs)
         self._daemon.wake()
 
     def reports(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:

@@ -24,6 +24,7 @@ from cumulus_scheduler.settings import Settings
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
+_GONE = "its GPU is gone"
 
 logger = logging.getLogger("cumulus")
 
@@ -49,7 +50,7 @@ class Daemon:
         running = self._queue.running()
         for job in running:
             causes = [closed[gpu_id] for gpu_id in job.shares[0].gpu_ids if gpu_id in closed]
-            if causes and job.preemptible and not job.stopping:
+            if causes and (job.preemptible or _GONE in causes) and not job.stopping:
                 self._evict(job.job_id, f"Evicted: {causes[0]}")
 
         waiting, kept_back = self._queue.waiting()
@@ -98,7 +99,7 @@ class Daemon:
                     closed[gpu_id] = "the GPU's owner is using it"
         present = {gpu.id for gpu in gpus}
         for job in self._queue.running():
-            closed.update({gpu_id: "its GPU is gone" for gpu_id in job.shares[0].gpu_ids if gpu_id not in present})
+            closed.update({gpu_id: _GONE for gpu_id in job.shares[0].gpu_ids if gpu_id not in present})
         return closed
 
     def _settings_changed_at(self) -> int | None:
