@@ -56,6 +56,11 @@ class Home:
         return self.root / "scheduler"
 
     @property
+    def gateway(self) -> Path:
+        """The service gateway's key, address, lock and log."""
+        return self.root / "gateway"
+
+    @property
     def history(self) -> Path:
         return self.root / "history.jsonl"
 

@@ -13,6 +13,7 @@ from cumulus.errors import InputError
 from cumulus.home import Home
 from cumulus.units import parse_duration
 from cumulus_scheduler.backends import open_backend
+from cumulus_scheduler.gateway import keys, tunnels
 from cumulus_scheduler.jobs import JobFolder, UnknownJobError
 from cumulus_scheduler.reports import JobReport, JobStatus, NodeReport
 from cumulus_scheduler.results import Results, result_path
@@ -62,6 +63,12 @@ def _takes(model: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[
     return decorate
 
 
+def _deadline(timeout: float | None) -> float:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise InputError("timeout", timeout, "is not a duration", "Give seconds, or None to wait for ever.")
+    return time.monotonic() + (float("inf") if timeout is None else timeout)
+
+
 class CumulusClient:
     """Talks to the backend that the settings select. An array's id stands for all its tasks."""
 
@@ -74,6 +81,11 @@ class CumulusClient:
     def poll_seconds(self) -> float:
         """How often it is polite to ask this backend about jobs."""
         return self._backend.poll_seconds()
+
+    @property
+    def api_key(self) -> str:
+        """What the gateway asks of requests to jobs submitted from here: CUMULUS_API_KEY, or else the home's key."""
+        return keys.api_key(self.home, os.environ)
 
     @_takes(JobSpec)
     def submit(self, script: object = None, **options: object) -> SubmittedJob:
@@ -122,14 +134,22 @@ class CumulusClient:
 
     def wait_for_completion(self, job_id: str, timeout: float | None = None) -> JobStatus:
         """The final status. Raises TimeoutError after `timeout` seconds, and the job goes on."""
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InputError("timeout", timeout, "is not a duration", "Give seconds, or None to wait for ever.")
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = _deadline(timeout)
         while not (status := self.get_status(job_id)).is_final:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"Job {job_id} is still {status} after {timeout:g} s.")
             time.sleep(min(left, self.poll_seconds))
         return status
+
+    def wait_for_tunnel(self, job_id: str, timeout: float | None = None) -> str | None:
+        """The job's URL, once it listens on its `service_port`. None if the job or `timeout` seconds end first."""
+        deadline = _deadline(timeout)
+        while True:
+            has_ended = self.get_job(job_id).status.is_final
+            url = tunnels.tunnel_url(self.home, self.settings, self.folder(job_id))
+            if url or has_ended or (left := deadline - time.monotonic()) <= 0:
+                return url
+            time.sleep(min(left, self.poll_seconds))
 
     @overload
     def get_results(self, job_id: str, file: None = None) -> Results: ...

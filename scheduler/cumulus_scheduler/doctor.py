@@ -17,6 +17,7 @@ from cumulus.tracking.outbox import outbox
 from cumulus.units import GIB, format_size
 from cumulus.vram.nvml import NoDriverError, read_gpus
 from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.bundling.images import NoRuntimeError, find_runtime
 from cumulus_scheduler.settings import Settings
 
 State = Literal["ok", "missing", "broken"]
@@ -44,6 +45,7 @@ def examine() -> list[Finding]:
         "GPUs": _gpus,
         "PyTorch": _torch,
         "scheduler": _scheduler,
+        "containers": _containers,
         "MLflow": _mlflow,
         **{extra: partial(_extra, extra) for extra in _EXTRAS},
     }
@@ -95,6 +97,13 @@ def _torch() -> tuple[State, str]:
 def _scheduler() -> tuple[State, str]:
     pid = DaemonControl(Home.locate()).pid()
     return "ok", "not running; it starts with the first job" if pid is None else f"running, as process {pid}"
+
+
+def _containers() -> tuple[State, str]:
+    try:
+        return "ok", find_runtime(Settings.load(Home.locate()).container_runtime)
+    except NoRuntimeError as error:
+        return "missing", f"Needed only for worker_image: {error}."
 
 
 def _mlflow() -> tuple[State, str]:

@@ -42,6 +42,10 @@ class Job:
     workload: dict[str, Any] | None = None
     grace_seconds: float
     simulated: bool = False
+    env_names: list[str] = field(default_factory=list)
+    """The variables that were given in `env` or swept, and not just inherited."""
+    container_runtime: str | None = None
+    container_options: list[str] = field(default_factory=list)
     array_id: str | None = None
     task_index: int = 0
     sweep_point: dict[str, str] = field(default_factory=dict)

@@ -10,12 +10,13 @@ from cumulus.errors import CumulusError, InputError
 from cumulus.home import Home
 from cumulus.units import parse_size
 from cumulus.user_text import read_user_text
+from cumulus_scheduler.slurm_options import SlurmSettings
 from cumulus_scheduler.validation import option, validate
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    backend: Literal["local"] = option("local", "Where jobs run.")
+class Settings(SlurmSettings):
+    backend: Literal["local", "slurm"] = option("local", "Where jobs run: local or slurm.")
     simulated_gpus: list[float] = option([], "Sizes in GiB of pretend GPUs, such as 24,24.", max_length=1024)
     allowed_gpus: list[str] = option([], "The GPUs that jobs may use, by nvidia-smi's index or by UUID. Empty is all.")
     grace_seconds: float = option(DEFAULT_GRACE_SECONDS, "Seconds that a signalled job has to save and exit.", ge=0)
@@ -24,9 +25,17 @@ class Settings:
     owner_idle_seconds: float = option(60.0, "Seconds that the GPU must then be left alone before jobs return.", ge=0)
     reservations_folder: str | None = option(None, "A folder that all users can write, where shares are published.")
     storage: str | None = option(None, "A folder or fsspec URL for checkpoints and a copy of the artifacts.")
+    container_runtime: Literal["podman", "docker", "apptainer", "singularity"] | None = option(
+        None, "One of podman, docker, apptainer and singularity; by default the first of them that works."
+    )
+    container_options: list[str] = option([], "Further flags for the runtime's `run` or `exec`, as a list.")
+    gateway_host: str = option("127.0.0.1", "The address that the service gateway listens on.", min_length=1)
+    gateway_port: int | None = option(None, "Its port; by default one is picked once and kept.", ge=1, le=65535)
+    gateway_url: str | None = option(None, "Its URL behind a proxy, as in https://host/gpu.", pattern=r"^https?://\S+$")
     code_size_limit: str = option("500Mi", "The most that a job's code snapshot may hold, such as '2Gi'.")
 
     def __post_init__(self) -> None:
+        self.check_slurm_settings()
         parse_size("code_size_limit", self.code_size_limit)
         for size in self.simulated_gpus:
             if not 0 < size <= 2**20:

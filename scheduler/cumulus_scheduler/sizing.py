@@ -23,7 +23,7 @@ def fingerprint(spec: JobSpec, code_digest: str) -> str:
     """Equal for submissions that can be expected to use the same memory."""
     hints = [spec.workload_type, spec.model_architecture, spec.training_config]
     software = [code_digest, spec.requirements, spec.worker_image]
-    parts = [software, str(spec.script), spec.args, spec.env, spec.gpu_count, hints]
+    parts = [software, str(spec.script), spec.args, spec.env, spec.total_gpus, hints]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -32,7 +32,7 @@ def size_job(spec: JobSpec, fingerprint: str) -> Sizing:
     workload = prior = None
     if spec.gpu_count and (spec.model_architecture or spec.training_config):
         workload = workload_from_hints(
-            spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.gpu_count
+            spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.total_gpus
         )
         prior = estimate(workload)
     repeat = estimate_repeat(fingerprint, prior) if spec.gpu_count else None
@@ -56,5 +56,6 @@ def size_job(spec: JobSpec, fingerprint: str) -> Sizing:
         cpu_milli=round((spec.cpus or 0) * 1000),
         ram_bytes=spec.ram_request_bytes,
         gpu_models=tuple(spec.gpu_type),
+        num_nodes=spec.num_nodes,
     )
     return Sizing(request, explanation, best.to_dict() if best else None, workload.to_dict() if workload else None)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from cumulus.errors import InputError
 from cumulus.units import parse_duration, parse_size
+from cumulus_scheduler.slurm_options import SlurmOptions
 from cumulus_scheduler.validation import option
 
 MOST_TASKS = 10_000
@@ -16,7 +17,7 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobSpec:
+class JobSpec(SlurmOptions):
     script: str | Path = field(kw_only=False, metadata={"description": "The Python file to run."})
     args: list[str] = option([], "The script's arguments, as a list.")
     name: str | None = option(None, "A name for lists and for MLflow; by default the script's.", max_length=200)
@@ -27,7 +28,8 @@ class JobSpec:
     include_patterns: list[str] = option([], "Globs of further files to take along, relative to the script.")
     exclude_patterns: list[str] = option([], "Globs of files to leave out, relative to the script.")
     worker_image: str | None = option(None, "A container image to run in; by default the job runs on the host.")
-    service_port: int | None = option(None, "The port that it serves HTTP on, for the gateway.", ge=1, le=65535)
+    mounts: list[str] = option([], "Host paths that its container needs, as a list such as ['/data:ro'].")
+    service_port: int | None = option(None, "The port that it serves HTTP on; 0 for any free one.", ge=0, le=65535)
     storage: str | None = option(None, "A folder or fsspec URL for checkpoints and a copy of the artifacts.")
 
     workload_type: Literal["training", "finetuning", "inference"] = option(
@@ -47,7 +49,7 @@ class JobSpec:
     priority: int = option(5, "A whole number from 1 to 10; higher goes first and may evict lower.", ge=1, le=10)
     preemptible: bool = option(True, "Whether other jobs may evict this one.")
     retries: int = option(0, "How often to run a failed script again, up to 100.", ge=0, le=100)
-    time_limit: str | float | None = option(None, "The longest that it may run, such as '90m' or '2h'.")
+    time_limit: str | float | None = option(None, "The longest that it may run, such as '2h'; on Slurm, at a stretch.")
 
     array: int | None = option(None, "Run this many tasks, numbered by CUMULUS_TASK_INDEX.", ge=1, le=MOST_TASKS)
     sweep: dict[str, list[str]] = option({}, "One task for each combination of NAME=a,b or --flag=a,b.")
@@ -71,6 +73,10 @@ class JobSpec:
         return max(1, self.gpu_count) if wanted else 1
 
     @property
+    def total_gpus(self) -> int:
+        return self.gpu_count * self.num_nodes
+
+    @property
     def is_array(self) -> bool:
         return self.array is not None or bool(self.sweep)
 
@@ -87,6 +93,10 @@ class JobSpec:
             raise InputError("max_concurrent", self.max_concurrent, "has no tasks to limit", "Give array or sweep.")
         if self.name is not None and not (self.name.isprintable() and self.name.strip()):
             raise InputError("name", self.name, "is empty or has control characters", "Use one line of text.")
+        if self.cpus and self.cpus_per_task:
+            problem = "is given together with cpus"
+            raise InputError("cpus_per_task", self.cpus_per_task, problem, "Leave one of the two out.")
+        self.check_slurm_options()
         self._check_texts()
         self._check_sweep()
 

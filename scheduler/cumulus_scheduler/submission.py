@@ -16,6 +16,7 @@ from cumulus.processes import absolute_search_path, outside_job
 from cumulus.tracking.destination import Destination
 from cumulus.units import GIB, parse_size
 from cumulus_scheduler.bundling.code import Bundle, collect
+from cumulus_scheduler.bundling.images import choose_runtime, resolve_mounts
 from cumulus_scheduler.bundling.requirements import read_requirements
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.settings import Settings
@@ -36,6 +37,7 @@ class Submission:
     def prepare(cls, spec: JobSpec, settings: Settings) -> "Submission":
         spec.check()
         script = _find_script(spec.script)
+        runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
         bundle = collect(
             script,
             include=spec.include_patterns,
@@ -48,6 +50,8 @@ class Submission:
             script=str(bundle.script),
             requirements=read_requirements(spec.requirements, _find_requirements(spec.requirements_file, script)),
             requirements_file=None,
+            worker_image=image,
+            mounts=resolve_mounts(spec.mounts),
             storage=_storage_url(spec.storage or settings.storage),
             model_architecture=_plain(spec.model_architecture),
             training_config=_plain(spec.training_config),
@@ -73,6 +77,9 @@ class Submission:
                 simulated=bool(settings.simulated_gpus and spec.gpu_count),
                 array_id=job_id if spec.is_array else None,
                 task_index=index,
+                env_names=sorted(task.env),
+                container_runtime=runtime,
+                container_options=settings.container_options if runtime else [],
                 sweep_point=point,
             )
             jobs.append(job)

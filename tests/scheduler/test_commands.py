@@ -119,6 +119,7 @@ def test_the_scheduler_starts_stops_and_runs_in_the_foreground(cluster):
 
 def test_doctor_explains_a_missing_driver_and_a_dead_tracking_server(cluster, driver, monkeypatch):
     driver.state.unlink()
+    monkeypatch.setenv("CUMULUS_CONTAINER_RUNTIME", "podman")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ada:hunter2@127.0.0.1:{closed.getsockname()[1]}")

@@ -13,6 +13,7 @@ COMMANDS = {
     "cumulus_predictor.commands": ("predict", "profile", "history", "train"),
     "cumulus_scheduler.cli.submit": ("submit",),
     "cumulus_scheduler.cli.watching": ("jobs", "status", "logs", "tail", "wait", "results"),
+    "cumulus_scheduler.gateway.commands": ("tunnel",),
     "cumulus_scheduler.cli.steering": ("cancel", "hold", "release", "priority", "clean"),
     "cumulus_scheduler.cli.cluster": ("nodes", "drain", "undrain", "scheduler"),
     "cumulus_scheduler.cli.tracking": ("ui", "sync"),

@@ -12,13 +12,17 @@ from cumulus.console import JsonFlag, print_json
 from cumulus.errors import InputError
 from cumulus.units import format_size
 from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, client, printable
+from cumulus_scheduler.slurm_options import SlurmOptions
 from cumulus_scheduler.spec import JobSpec
 
 if TYPE_CHECKING:
     from cumulus_scheduler.client import DryRun
 
 app = typer.Typer()
-_FLAG_FIELDS = [item for item in fields(JobSpec) if item.name not in ("script", "args")]
+_FLAG_FIELDS = sorted(
+    (item for item in fields(JobSpec) if item.name not in ("script", "args")),
+    key=lambda item: item in fields(SlurmOptions),
+)
 
 
 def submit(

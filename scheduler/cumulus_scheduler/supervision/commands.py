@@ -67,7 +67,7 @@ def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, 
         "OMP_NUM_THREADS": "1",
         **environment,
         "MASTER_ADDR": launch.master_address,
-        "MASTER_PORT": str(launch.master_port or _free_port()),
+        "MASTER_PORT": str(launch.master_port or free_port()),
         "WORLD_SIZE": str(count * launch.num_nodes),
         "LOCAL_WORLD_SIZE": str(count),
         "GROUP_RANK": str(launch.node_rank),
@@ -82,15 +82,20 @@ def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, 
     ]
 
 
+def mps_folder(environment: dict[str, str]) -> Path:
+    return Path(environment.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+
+
 def is_mps_running(environment: dict[str, str]) -> bool:
     """Without its daemon, CUDA ignores the MPS variables and says nothing."""
-    pid_file = Path(environment.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "nvidia-cuda-mps-control.pid")
+    pid_file = mps_folder(environment) / "nvidia-cuda-mps-control.pid"
     try:
         return psutil.pid_exists(int(pid_file.read_text()))
     except (OSError, ValueError):
         return False
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def free_port(wanted: int = 0) -> int:
+    """Any port that is free now, or the `wanted` one. Raises OSError if that is not."""
+    with socket.create_server(("127.0.0.1", wanted)) as probe:
         return int(probe.getsockname()[1])

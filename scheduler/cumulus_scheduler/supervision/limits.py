@@ -1,6 +1,7 @@
 """Holding an attempt to its time, its RAM and its share of each GPU."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -8,7 +9,6 @@ import psutil
 from cumulus.units import MIB, format_duration, format_size
 from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
 from cumulus_scheduler.jobs import Job
-from cumulus_scheduler.supervision.process_tree import descendants
 from cumulus_scheduler.supervision.records import Exit, Launch
 
 # PyTorch's allocator is capped at the share less a typical context, and a real context can be somewhat larger.
@@ -16,8 +16,8 @@ VRAM_TOLERANCE_BYTES = 256 * MIB
 
 
 class Limits:
-    def __init__(self, job: Job, launch: Launch) -> None:
-        self._job, self._launch = job, launch
+    def __init__(self, job: Job, launch: Launch, processes: Callable[[], list[psutil.Process]]) -> None:
+        self._job, self._launch, self._processes = job, launch, processes
         self._started = time.monotonic()
         self.peak_vram_bytes = 0
         self.fullest_gpu: GpuReading | None = None
@@ -27,7 +27,7 @@ class Limits:
         spec, launch = self._job.spec, self._launch
         if launch.seconds_left is not None and time.monotonic() - self._started > launch.seconds_left:
             return Exit("over_limit", f"ran past its time limit of {format_duration(spec.time_limit_seconds or 0)}")
-        if (limit := spec.ram_limit_bytes) and (used := _ram_bytes(limit)) > limit:
+        if (limit := spec.ram_limit_bytes) and (used := _ram_bytes(self._processes(), limit)) > limit:
             return Exit("over_limit", f"used {format_size(used)} of RAM, above its memory_limit of {spec.memory_limit}")
         if launch.gpu_ids and not self._job.simulated:
             used = self._vram_bytes()
@@ -40,7 +40,7 @@ class Limits:
 
     def _vram_bytes(self) -> int:
         """On the GPU where it uses most. What the driver cannot put down to our processes is not held against them."""
-        ours = {process.pid for process in descendants()}
+        ours = {process.pid for process in self._processes()}
         most = 0
         with suppress(NoDriverError):
             for gpu in read_gpus():
@@ -51,8 +51,7 @@ class Limits:
         return most
 
 
-def _ram_bytes(limit: int) -> int:
-    processes = descendants()
+def _ram_bytes(processes: list[psutil.Process], limit: int) -> int:
     resident = proportional = 0
     for process in processes:
         with suppress(psutil.Error):

@@ -75,10 +75,14 @@ class AttemptFiles:
             return pid if self.lock.is_held() else None
         return None
 
-    def request_stop(self, ending: Exit) -> None:
-        """Ask a supervisor on this machine to end its attempt, and to report `ending` as the cause."""
+    def leave_stop_request(self, ending: Exit) -> None:
+        """Ask a supervisor on any machine to end its attempt at its next look, and to report `ending` as the cause."""
         if self.stop_request() != ending:
             write_record(self.path / "stop.json", asdict(ending), FORMAT_VERSION)
+
+    def request_stop(self, ending: Exit) -> None:
+        """The same for a supervisor on this machine, which is woken."""
+        self.leave_stop_request(ending)
         if pid := self.supervisor_pid():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)

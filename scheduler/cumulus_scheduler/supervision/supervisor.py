@@ -8,15 +8,16 @@ import time
 from dataclasses import replace
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.preemption import PreemptionFlag
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import read_profiles
 from cumulus.vram.profile import Profile
+from cumulus_scheduler.gateway.endpoints import ServiceWatch
 from cumulus_scheduler.jobs import JobFolder
 from cumulus_scheduler.supervision import verdict
 from cumulus_scheduler.supervision.commands import Command, attempt_of, is_mps_running, job_environment, rank_commands
+from cumulus_scheduler.supervision.containers import worker_for
 from cumulus_scheduler.supervision.limits import Limits
 from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants
 from cumulus_scheduler.supervision.records import AttemptFiles, Exit, Launch
@@ -42,7 +43,9 @@ class Supervisor:
         self._job = folder.job()
         self._attempt = attempt_of(folder, self._job, launch)
         self._flag = PreemptionFlag()
-        self._limits = Limits(self._job, launch)
+        self._worker = worker_for(folder, self._job, launch)
+        self._limits = Limits(self._job, launch, self._worker.processes)
+        self._service = ServiceWatch(self._files, self._job.spec.service_port, self._worker.processes)
         self._log_starts: dict[int, int] = {}
 
     def run(self) -> Exit | None:
@@ -80,9 +83,9 @@ class Supervisor:
         if job.spec.sm_percent and launch.node_rank == 0:
             how = "enforced by MPS" if is_mps_running(environment) else "counted in placement only: MPS is not running"
             self._attempt.events.note(f"sm_percent {job.spec.sm_percent} is {how}")
-        with StorageCopy(self._folder, job, is_active=launch.node_rank == 0):
+        with StorageCopy(self._folder, job, is_active=launch.node_rank == 0), self._worker:
             python = self._install_requirements(environment)
-            return self._run(rank_commands(job, launch, python, environment))
+            return self._run(rank_commands(job, launch, python, {**environment, **self._service.claim_port()}))
 
     def _lay_out_folders(self) -> None:
         folder = self._folder
@@ -99,10 +102,10 @@ class Supervisor:
         """The Python to run the script with. Installing is a child process, so that it can be stopped like one."""
         job = self._job
         if not job.spec.requirements:
-            return job.python
+            return self._worker.python
         result = self._files.path / "python.txt"
-        arguments = [str(Home.locate().cache), str(result), "--", *job.spec.requirements]
-        argv = [job.python, "-m", "cumulus_scheduler.bundling.requirements", *arguments]
+        arguments = [str(self._worker.cache), str(result), "--", *job.spec.requirements]
+        argv = [self._worker.python, "-m", "cumulus_scheduler.bundling.requirements", *arguments]
         rank = self._launch.node_rank * job.spec.ranks_per_node
         exit = self._run([Command(argv, environment, rank)], is_script=False)
         if exit.kind == "failed":
@@ -120,7 +123,8 @@ class Supervisor:
         processes = {command.rank: self._start(command, is_script) for command in commands}
         deadline = next_check = None
         while True:
-            codes = {rank: code for rank, process in processes.items() if (code := process.poll()) is not None}
+            polled = {rank: process.poll() for rank, process in processes.items()}
+            codes = {rank: self._worker.status(code) for rank, code in polled.items() if code is not None}
             if cause is None:
                 cause = self._stop_request() or self._failure(codes)
             if len(codes) == len(processes):
@@ -131,6 +135,7 @@ class Supervisor:
                 # The first reading waits too: the script has only just been started, and needs the CPU more.
                 cause = self._limits.breach() if next_check else None
                 next_check = now + _CHECK_SECONDS
+                self._service.look()
             if cause is not None and deadline is None:
                 deadline = now + self._job.grace_seconds
                 for process in processes.values():
@@ -144,6 +149,8 @@ class Supervisor:
                 time.sleep(0.02)
 
     def _start(self, command: Command, is_script: bool) -> "subprocess.Popen[bytes]":
+        folder = self._folder.work if is_script else self._files.path
+        command = self._worker.wrap(command, folder)
         # Straight to a file: through a pipe of ours, the script would die of our death, or stall while we are busy.
         with self._folder.log(command.rank).open("ab") as log:
             if self._launch.attempt > 1 and command.rank not in self._log_starts:
@@ -153,7 +160,7 @@ class Supervisor:
             return subprocess.Popen(
                 command.argv,
                 env=command.environment,
-                cwd=self._folder.work if is_script else self._files.path,
+                cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

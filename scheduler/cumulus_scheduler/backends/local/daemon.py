@@ -19,6 +19,7 @@ from cumulus_scheduler.backends.local.attempts import Attempts, mark_stopping, s
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.queue import Queue
+from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.placement import Evict, Share, Start, Wait, schedule
 from cumulus_scheduler.settings import Settings
 
@@ -74,6 +75,7 @@ class Daemon:
         if running:
             # Not for the supervisors to start: they end all their descendants.
             outbox.start_shipper(self._home)
+            GatewayControl(self._home).revive()
         # Two daemons that both gave way must not meet again.
         return _BUSY_SECONDS if won else random.uniform(0.02, 0.3)
 
