@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
-from cumulus.errors import CumulusError, InputError, NewerFormatError
+from cumulus.errors import CumulusError, NewerFormatError
 from cumulus.files import decode_record, encode_record, sync_folder
 from cumulus.storage import Location
 
@@ -102,12 +102,9 @@ class CheckpointStore:
 
     def claim(self) -> None:
         """Prove that the store can be written before there is work to lose, and shut earlier attempts out."""
-        try:
-            with self._creating(self.location / f"attempt-{self.attempt}.claim") as stream:
-                stream.write(encode_record({}, FORMAT_VERSION))
-        except OSError as error:
-            problem = f"cannot be written ({error.strerror or error})"
-            raise InputError("checkpoint folder", self.location.url, problem, "Choose one that can.") from error
+        claim = self.location / f"attempt-{self.attempt}.claim"
+        with self.location.must_be_writable("checkpoint folder"), self._creating(claim) as stream:
+            stream.write(encode_record({}, FORMAT_VERSION))
 
     def save(self, writers: Mapping[str, Writer], metadata: Mapping[str, Any], *, pinned: bool = False) -> Checkpoint:
         """Write each named file and commit. A failure leaves the store as it was."""

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -36,6 +36,8 @@ class _Slot:
     attempt: int = 0
     finished: bool = False
     launch_id: str | None = None
+    replaces: Sequence[str] = ()
+    """Runs that this one was told not to resume. They are kept, and never resumed."""
 
 
 class StandaloneRun:
@@ -56,6 +58,7 @@ class StandaloneRun:
         resumable: Callable[[Attempt, bool], bool] = lambda _, finished: not finished,
     ) -> None:
         self._launch_id, self._resumable = None if alone else launch_id(), resumable
+        self.had_finished = False
         self._home = Home.locate().create()
         script, arguments = _command()
         # A named folder may be reached from another machine, where the same script has another path.
@@ -64,15 +67,11 @@ class StandaloneRun:
         digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
         stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
         slots = Location.parse("checkpoint folder", root or self._home.checkpoints) / f"{stem}-{digest[:12]}"
-        try:
-            with ProcessLock(self._home.runs / "choosing.lock"):
-                self._location, self._slot = self._choose(slots, (resume and _resume_allowed()) or _is_requeued())
-                self._presence = self._presence_lock(self._slot)
-                self._presence.acquire(shared=True)
-                self._write_slot()
-        except OSError as error:
-            problem = f"cannot be written ({error.strerror or error})"
-            raise InputError("checkpoint folder", slots.url, problem, "Choose one that can.") from error
+        with ProcessLock(self._home.runs / "choosing.lock"), slots.must_be_writable("checkpoint folder"):
+            self._location, self._slot = self._choose(slots, (resume and _resume_allowed()) or _is_requeued())
+            self._write_slot()
+            self._presence = self._presence_lock(self._slot)
+            self._presence.acquire(shared=True)
         self.attempt = self._attempt_of(self._location, self._slot)
         folder = self.attempt.folder
         self._following: ProcessLock | None = None
@@ -94,21 +93,23 @@ class StandaloneRun:
 
     def _choose(self, slots: Location, resume: bool) -> tuple[Location, _Slot]:
         numbers = sorted((int(name) for name in slots.names() if name.isdecimal()), reverse=True)
-        found = [(slots / str(number), _read_slot(slots / str(number))) for number in numbers]
+        found = [(slots / str(number), slot) for number in numbers if (slot := _read_slot(slots / str(number)))]
         idle = []
         for location, slot in found:
-            if slot is None or not self._is_running(slot):
+            if not self._is_running(slot):
                 idle.append((location, slot))
             elif slot.launch_id is not None and slot.launch_id == self._launch_id and not slot.finished:
                 return location, slot
-        for location, slot in idle if resume else []:
-            if slot is None:
+        given_up = {run_id for _, slot in found for run_id in slot.replaces}
+        passed_over = []
+        for location, slot in idle:
+            if slot.run_id in given_up or not self._resumable(self._attempt_of(location, slot), slot.finished):
                 continue
-            if self._resumable(self._attempt_of(location, slot), slot.finished):
+            if resume:
+                self.had_finished = slot.finished
                 return location, replace(slot, attempt=slot.attempt + 1, finished=False, launch_id=self._launch_id)
-            if slot.finished:
-                break  # Whatever is older was given up before this one began.
-        fresh = _Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=self._launch_id)
+            passed_over.append(slot.run_id)
+        fresh = _Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=self._launch_id, replaces=passed_over)
         return slots / str(max(numbers, default=0) + 1), fresh
 
     def _attempt_of(self, location: Location, slot: _Slot) -> Attempt:

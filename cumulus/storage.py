@@ -1,7 +1,8 @@
 """A file or folder on local disk or at any fsspec URL."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, cast
@@ -9,7 +10,7 @@ from typing import IO, Literal, cast
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from cumulus.errors import InputError
+from cumulus.errors import CumulusError, InputError
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class Location:
                 self.local_path.parent.mkdir(parents=True, exist_ok=True)
             return self.local_path.open(mode)
         return cast(IO[bytes], self.filesystem.open(self.path, mode))
+
+    @contextmanager
+    def must_be_writable(self, name: str) -> Iterator[None]:
+        """Around the first use, so that a failure names the place. `name` is what the error calls it."""
+        try:
+            yield
+        except CumulusError:
+            raise
+        except Exception as error:  # An object store's errors, such as missing credentials, are no OSError.
+            problem = f"cannot be written ({getattr(error, 'strerror', None) or error})"
+            raise InputError(name, self.url, problem, "Choose one that can.") from error
 
     def names(self) -> list[str]:
         """What this folder holds now. fsspec would otherwise answer from its cache of listings."""

@@ -97,6 +97,12 @@ class Fit:
             if self._tracker is not None:
                 self._tracker.flush()
 
+    def last_checkpoint(self) -> str | None:
+        """All ranks call this."""
+        written = self.saving and self.saving.writer.newest
+        folder = written or (self.opened.newest and self.opened.newest.location)
+        return self.ranks.from_first(lambda: folder and (folder / MAIN_FILE).url)
+
     def leave_ranks(self) -> None:
         """A launcher that sees one rank exit kills the others, so none leaves before all are done."""
         self.ranks.wait_for_all()
@@ -124,6 +130,8 @@ class Fit:
         with Generators().preserved():
             self.opened = self.ranks.from_first(open_run)
         self._progress.expect_resume(self.opened.newest is not None)
+        if self.opened.attempt.number > 1:
+            self._internals.allow_saving_config_again()
         if self.ranks.is_first:
             self._tracker = Tracker(self._internals, self.opened.attempt, self.opened.store_name)
 
@@ -214,6 +222,8 @@ class Fit:
         assert self.saving is not None
         self._has_trained = True
         self._progress.buckets.settle()
+        if self._tracker is not None:
+            self._tracker.flush_if_due()
         self.saving.after_batch()
 
     def _draft(self, stage: Stage, pinned: bool) -> Draft:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import hashlib
+import inspect
 import json
 import os
 import re
@@ -25,12 +26,20 @@ def describe(trainer: Any, loaders: Sequence[Any]) -> dict[str, object]:
     module, datamodule = trainer.lightning_module, trainer.datamodule
     return {
         "layout": layout(module),
-        "hyperparameters": digest(module.hparams),
-        "data": digest(datamodule and [type(datamodule), datamodule.hparams]),
+        "hyperparameters": digest(_hyperparameters(module)),
+        "data": digest(datamodule and [type(datamodule), _hyperparameters(datamodule)]),
         "loaders": [_describe_loader(loader) for loader in loaders],
         "seed": os.environ.get("PL_GLOBAL_SEED"),
         "precision": trainer.precision,
+        "clipping": trainer.gradient_clip_val,
     }
+
+
+def _hyperparameters(owner: Any) -> dict[str, object]:
+    """Those that it saves, and the numbers that it keeps under the name of an argument, as in `self.lr = lr`."""
+    names = inspect.signature(type(owner).__init__).parameters
+    kept = {name: value for name, value in vars(owner).items() if name in names and isinstance(value, int | float)}
+    return {**kept, **owner.hparams}
 
 
 def layout(module: torch.nn.Module) -> str:

@@ -35,6 +35,8 @@ class Supervised:
     options: Options
     fit: Fit | None = None
     is_supervised = False
+    last_checkpoint: str | None = None
+    """After a fit, the path or URL of its final checkpoint."""
 
 
 def around_fit(launch: Callable[..., Any], trainer: Any, function: Any, *arguments: Any, **options: Any) -> Any:
@@ -87,6 +89,7 @@ class _Rank:
             # After a signal the rest of the script will not get to run, so the run is not over.
             self.fit.saving.stop_if_asked("finished")
             self.fit.finish()
+            self._callback.last_checkpoint = self.fit.last_checkpoint()
             self.fit.leave_ranks()
 
     def stop(self, stopped: Stopped) -> Stopped:

@@ -58,7 +58,6 @@ class Run:
         self._script, self._continues = script, continues
         self._standalone: StandaloneRun | None = None
         self._unfinished: ProcessLock | None = None
-        self._was_finished = False
         # Within a job the code and arguments are fixed, and a hyperparameter that changes is a time stamp or the like.
         if (attempt := Attempt.from_environment()) is not None:
             name = f"fit-{digest(label)[:8]}"
@@ -79,6 +78,7 @@ class Run:
             self.opened = Opened(replace(attempt), name, store.latest(), is_scheduled=self._standalone is None)
             attempt.clear_outcome()
             if self._standalone is not None:
+                script.is_catching_up = self._standalone.had_finished
                 self._mark_script_unfinished(attempt)
         except BaseException as error:
             self.close("failed", f"failed with {type(error).__name__}")
@@ -96,9 +96,7 @@ class Run:
         if finished and not self._script_was_interrupted(attempt):
             return False
         saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
-        resumable = self._continues(saved[0].metadata) if saved else not finished
-        self._was_finished = finished and resumable
-        return resumable
+        return self._continues(saved[0].metadata) if saved else not finished
 
     def _script_was_interrupted(self, attempt: Attempt) -> bool:
         """Whether a later fit of the same execution was cut short. Then a rerun must not repeat this one."""
@@ -111,7 +109,6 @@ class Run:
         return mark.path.exists() and not mark.is_held()
 
     def _mark_script_unfinished(self, attempt: Attempt) -> None:
-        self._script.is_catching_up = self._was_finished
         if record := read_record(_script_record(attempt), FORMAT_VERSION):
             self._script.id = record["script"]
         write_record(_script_record(attempt), {"script": self._script.id}, FORMAT_VERSION)

@@ -1,6 +1,7 @@
 """A fit's parameters and metrics on their way to the event log, and a script's own MLflow run across attempts."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from lightning_cumulus.adapter import Internals
 
 FORMAT_VERSION = 1
 _FLUSH_SECONDS = 2.0
+_SECONDS_FOR_LOGGERS = 3.0
 
 logger = logging.getLogger("cumulus")
 
@@ -46,7 +48,9 @@ class Tracker:
         # A logged tensor may be changed in place before it is read.
         values = {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in metrics.items()}
         self._pending.append(({"epoch": self._trainer.current_epoch, **values}, step))
-        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+
+    def flush_if_due(self) -> None:
+        if self._pending and time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
@@ -79,10 +83,25 @@ class Tracker:
             self._events.tags({"cumulus.logger_run_id": ",".join(runs)})
 
     def pause_loggers(self) -> None:
-        """Have every logger write out what it holds. MLflow has no status for "preempted"; KILLED is the nearest."""
+        """Have every logger write out what it holds. One whose server does not answer must not hold up the exit."""
         own_runs = self._internals.mlflow_loggers()
-        for own in self._trainer.loggers:
-            own.finalize("KILLED" if own in own_runs else "preempted")
+        # MLflow has no status for "preempted"; KILLED is the nearest.
+        threads = [
+            threading.Thread(target=_finalize, args=(own, "KILLED" if own in own_runs else "preempted"), daemon=True)
+            for own in self._trainer.loggers
+        ]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _SECONDS_FOR_LOGGERS
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+
+
+def _finalize(own: Any, status: str) -> None:
+    try:
+        own.finalize(status)
+    except Exception as error:  # Each logger has errors of its own.
+        logger.warning("%s could not be closed: %s", type(own).__name__, error)
 
 
 def _log_hyperparams_again(original: Callable[..., None], *arguments: Any, **options: Any) -> None:

@@ -1,5 +1,9 @@
-"""Follows this process's peak GPU memory, and writes it to the run's event log."""
+"""Follows this process's peak GPU memory, and writes it to the run's event log.
 
+The scheduler takes a job's profiles from there to the history. A standalone run adds its own.
+"""
+
+import logging
 import os
 import sys
 import threading
@@ -9,7 +13,9 @@ from contextlib import suppress
 from typing import Any
 
 from cumulus.attempt import Attempt
+from cumulus.errors import CumulusError
 from cumulus.ranks import global_rank
+from cumulus.vram.history import History
 from cumulus.vram.nvml import NoDriverError, read_gpus
 from cumulus.vram.profile import Profile
 
@@ -18,6 +24,8 @@ OUT_OF_MEMORY_PHRASES = ("CUDA out of memory", "CUDA error: out of memory", "CUB
 _SAMPLE_SECONDS = 2.0
 _LIBRARIES = ("torch", "lightning", "transformers", "peft", "diffusers")
 
+logger = logging.getLogger("cumulus")
+
 
 class Meter:
     """Reads counters only: it never starts CUDA, waits for the GPU or resets a peak. Without CUDA it does nothing."""
@@ -25,17 +33,16 @@ class Meter:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._peaks: dict[str, int] = {}
-        self._details: dict[str, Any] = {"id": uuid.uuid4().hex, "complete": False}
+        self._details = _new_details()
+        self._is_standalone = Attempt.from_environment() is None
+        self._concluded_bytes = 0
         self._recorded: object = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._stop = threading.Event()
 
     def start(self) -> None:
         """Record in the background, since a process that is killed cannot at its end."""
         threading.Thread(target=self._follow, name="cumulus vram", daemon=True).start()
-
-    def stop(self) -> None:
-        self._stop.set()
 
     def observe(self, **details: Any) -> None:
         """Set fields of `Profile` for the next record. Unlike `record`, this is quick enough for every step."""
@@ -57,7 +64,17 @@ class Meter:
             if profile is not None and news != self._recorded:
                 self._recorded = news
                 self._attempt.events.profile(profile)
+                if self._is_standalone:
+                    _add_to_history(profile)
             return profile
+
+    def conclude(self, **details: Any) -> None:
+        """Record the last word on one workload. If a job goes on to use more memory, that is another profile."""
+        with self._lock:
+            self.record(**details)
+            self._details, self._concluded_bytes = _new_details(), self._peaks.get("reserved_bytes", 0)
+            if self._is_standalone:
+                self._stop.set()
 
     def _follow(self) -> None:
         while not self._stop.wait(_SAMPLE_SECONDS):
@@ -65,7 +82,7 @@ class Meter:
 
     def _read(self) -> Profile | None:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if cuda is None or not cuda.is_initialized():
+        if cuda is None or not cuda.is_initialized() or self._stop.is_set():
             return None
         # The current device belongs to a thread, so it would mislead here.
         device = max(range(cuda.device_count()), key=cuda.max_memory_reserved)
@@ -82,7 +99,8 @@ class Meter:
                 max(readings["reserved_bytes"], self._peaks.get("reserved_bytes", 0)) + outside_allocator
             )
         self.observe_peaks(readings)
-        if not self._peaks.get("reserved_bytes") and not self._details.get("oom"):
+        is_news = self._peaks.get("reserved_bytes", 0) > self._concluded_bytes
+        if not (is_news or self._details.get("oom") or self._details.get("workload")):
             return None
         fields: dict[str, Any] = {"rank": global_rank(), **self._peaks, **self._details}
         return Profile(
@@ -96,6 +114,17 @@ class Meter:
             allocator_settings=os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
             **fields,
         )
+
+
+def _new_details() -> dict[str, Any]:
+    return {"id": uuid.uuid4().hex, "complete": False}
+
+
+def _add_to_history(profile: Profile) -> None:
+    try:
+        History().add([profile])
+    except (OSError, CumulusError) as error:
+        logger.warning("The memory profile did not reach the history: %s", error)
 
 
 def _has_version(module: str) -> bool:

@@ -1,6 +1,7 @@
 """The inside of one trainer."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -218,6 +219,13 @@ class Internals:
     def model_checkpoints(self) -> list[Any]:
         kind = self.lightning("callbacks").ModelCheckpoint
         return [callback for callback in self.trainer.callbacks if isinstance(callback, kind)]
+
+    def allow_saving_config_again(self) -> None:
+        """LightningCLI would refuse to start, on finding the copy of its settings that the last attempt left."""
+        kind = getattr(sys.modules.get(f"{self._package}.cli"), "SaveConfigCallback", ())
+        for callback in self.trainer.callbacks:
+            if isinstance(callback, kind):
+                vars(callback)["overwrite"] = True
 
     def given_ckpt_path(self) -> Any:
         """What the script assigned to `trainer.ckpt_path`."""

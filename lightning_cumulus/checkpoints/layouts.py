@@ -4,6 +4,7 @@ from typing import Any
 
 from cumulus import snapshot
 from cumulus.checkpoints import Checkpoint, CheckpointStore, StoredFile
+from cumulus.storage import Location
 from lightning_cumulus.checkpoints import shards
 from lightning_cumulus.checkpoints.files import MAIN_FILE, write
 from lightning_cumulus.ranks import Ranks
@@ -15,8 +16,9 @@ class SingleFile:
     def __init__(self, ranks: Ranks) -> None:
         self.is_writer = ranks.is_first
 
-    def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> None:
-        store.save({MAIN_FILE: lambda stream: write(state, stream)}, metadata, pinned=pinned)
+    def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> Location:
+        """Returns the checkpoint's folder."""
+        return store.save({MAIN_FILE: lambda stream: write(state, stream)}, metadata, pinned=pinned).location
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Either layout reads both, since a run may come back with another strategy."""
@@ -39,7 +41,7 @@ class Sharded(SingleFile):
         self._module = module
         self._ranks = Ranks(ranks.size)  # Writes run in the background, beside the collectives of training.
 
-    def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> None:
+    def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> Location:
         name = self._ranks.from_first(store.next_name)
         own: list[StoredFile] = []
         try:
@@ -55,6 +57,7 @@ class Sharded(SingleFile):
             if self._ranks.is_first:
                 store.discard(name)
             raise
+        return store.location / name
 
     def close(self) -> None:
         self._ranks.close()

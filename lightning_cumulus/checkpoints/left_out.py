@@ -1,6 +1,5 @@
 """Parameters that a checkpoint leaves out, because the script loads them again by itself."""
 
-import math
 import zlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -11,7 +10,7 @@ import torch
 from cumulus.errors import CumulusError, InputError, suggest
 
 Fingerprints = dict[str, int]
-_COLUMNS = 256
+_COLUMNS = 4093
 
 
 def fingerprint(tensor: Any) -> int:
@@ -19,8 +18,12 @@ def fingerprint(tensor: Any) -> int:
     whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     octets = whole.detach().contiguous().reshape(-1).view(torch.uint8)
     words = octets.view(torch.int32) if octets.numel() % 4 == octets.storage_offset() % 4 == 0 else octets.int()
-    sums = words.reshape(-1, math.gcd(words.numel(), _COLUMNS)).sum(0, dtype=torch.int32)
-    return zlib.crc32(repr((tuple(whole.shape), str(whole.dtype), sums.tolist())).encode())
+    rows, cut = divmod(words.numel(), _COLUMNS)
+    table = words[cut:].view(rows, _COLUMNS)
+    # Sums in one direction would miss rows that have changed places.
+    parts = (words[:cut], table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32))
+    mark = zlib.crc32(repr((tuple(whole.shape), str(whole.dtype))).encode())
+    return zlib.crc32(torch.cat(parts).cpu().numpy().tobytes(), mark)
 
 
 def choose(module: torch.nn.Module, patterns: Sequence[str], frozen: bool) -> Fingerprints:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from cumulus.checkpoints import CheckpointStore, SupersededError
+from cumulus.storage import Location
 from cumulus.tracking.events import EventLog
 from lightning_cumulus.checkpoints.background import Background
 from lightning_cumulus.checkpoints.layouts import SingleFile
@@ -28,6 +29,7 @@ class Writer:
         self._store, self._layout, self._events = store, layout, events
         self._background = Background()
         self.copy_seconds = 0.0
+        self.newest: Location | None = None
         self.has_failed = False
         """Whether the last write that has ended did."""
 
@@ -67,7 +69,7 @@ class Writer:
     def _commit(self, draft: Draft) -> None:
         step = draft.metadata["step"]
         try:
-            self._layout.commit(self._store, draft.state, draft.metadata, draft.pinned)
+            self.newest = self._layout.commit(self._store, draft.state, draft.metadata, draft.pinned)
         except SupersededError:
             raise
         except Exception as error:  # Each filesystem has errors of its own.

@@ -19,7 +19,7 @@ class MemoryWatch:
     def __init__(self, trainer: Any, attempt: Attempt, rank: int, device: torch.device) -> None:
         self._trainer, self._device = trainer, device
         self._meter = meter_for(attempt)
-        self._meter.observe(rank=rank, workload=None, complete=False)
+        self._meter.observe(rank=rank)
         self._batches = Batches()
         self._phase = "load"
         self._peak = self._peak_before_fit = self._peaks()["allocated_bytes"]
@@ -54,7 +54,7 @@ class MemoryWatch:
         # The peak is the process's. If something before this fit set it, it says nothing about this workload.
         if self._peak > self._peak_before_fit or oom:
             self._describe()
-        self._meter.record(complete=complete, oom=oom)
+        self._meter.conclude(complete=complete, oom=oom)
 
     def _describe(self) -> None:
         self._described = True

@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from cumulus.checkpoints import CheckpointStore
+from cumulus.home import Home
+from cumulus.run_folder import RunFolder
+from cumulus.tracking.events import read_events
+
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))
 
@@ -24,20 +29,35 @@ class Runs:
     def batches(self, name="run", rank=0):
         return [(line[1], line[2]) for line in self.trace(name, rank) if line[0] == "train"]
 
-    def here(self, config, name="run", *, stop_at=None, stock=False, **environment):
-        """One execution in this process, as if it were a new one. Returns the exit status."""
+    def events(self, kind):
+        """Of every standalone run."""
+        folders = [RunFolder(path.parent) for path in Home.locate().runs.glob("*/events")]
+        return [event for folder in folders for event in read_events(folder) if event.kind == kind]
+
+    def stores(self):
+        return [CheckpointStore(str(path)) for path in sorted(Home.locate().checkpoints.glob("*/*/fit"))]
+
+    def here(self, config, name="run", *, stock=False, **options):
         import toy
 
+        def script():
+            self.trainer = toy.fit(config, [] if stock else None)
+
+        return self.execute(script, name, **options)
+
+    def execute(self, script, name="run", *, stop_at=None, arguments=(), **environment):
+        """Call `script` in this process, as if that were a new one. Returns the exit status."""
         from lightning_cumulus import launch, run
 
         with self._monkeypatch.context() as patch:
             patch.setattr(launch, "_script", run.Script())
             patch.setattr(launch.atexit, "register", lambda function, *_: function)
+            patch.setattr(sys, "argv", [str(HERE / "toy.py"), *arguments])
             patch.chdir(self.folder)
             for variable, value in {"TRACE": self.folder / name, "STOP_AT": stop_at or "", **environment}.items():
                 patch.setenv(variable, str(value))
             try:
-                self.trainer = toy.fit(config, [] if stock else None)
+                script()
             except SystemExit as stopped:
                 return stopped.code
         return 0

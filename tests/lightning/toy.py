@@ -6,6 +6,7 @@ It is told what to be by a JSON object, as its argument or through `fit`, and wh
 import json
 import os
 import random
+import resource
 import signal
 import sys
 import threading
@@ -201,6 +202,12 @@ def checksum(tensors):
     return zlib.crc32(repr([value.tolist() for value in wholes]).encode())
 
 
+def wait_for_writes():
+    for thread in threading.enumerate():
+        if thread.name == "cumulus checkpoint":
+            thread.join()
+
+
 class Witness(pl.Callback):
     """Appends what it sees to `TRACE`, and sends `SIGNAL` at the place that `STOP_AT` names, such as "train 1 3"."""
 
@@ -221,9 +228,7 @@ class Witness(pl.Callback):
             raise RuntimeError(os.environ.get("MESSAGE", "a bug"))
         else:
             if name == "SIGKILL":  # So that the test knows which checkpoint is the last.
-                for thread in threading.enumerate():
-                    if thread.name == "cumulus checkpoint":
-                        thread.join()
+                wait_for_writes()
             os.kill(0 if os.environ.get("WHOLE_GROUP") else os.getpid(), signal.Signals[name])
 
     def setup(self, trainer, module, stage):
@@ -253,9 +258,8 @@ class Witness(pl.Callback):
         self.write(trainer, "epoch_end", trainer.current_epoch, metrics)
 
 
-def fit(config, protection=None):
+def make_trainer(config, protection=None):
     """`protection` gives the callbacks that are to make the run resumable. By default it is Cumulus's."""
-    pl.seed_everything(config.get("seed", 7), verbose=False)
     if protection is None:
         from lightning_cumulus import CumulusCallback
 
@@ -266,17 +270,21 @@ def fit(config, protection=None):
         "best": lambda: callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2),
         "averaging": lambda: callbacks.EMAWeightAveraging(decay=0.5),
     }
-    witness = Witness()
     options = {"max_epochs": 3, "accelerator": "cpu", "logger": False, "enable_progress_bar": False}
     options |= {"enable_checkpointing": "best" in config.get("callbacks", ()), "enable_model_summary": False}
     if "strategy" in config:
         from lightning_cumulus import CumulusStrategy
 
         options["strategy"] = CumulusStrategy(**config["strategy"])
-    trainer = pl.Trainer(
-        callbacks=[witness, *protection, *(extras[name]() for name in config.get("callbacks", ()))],
+    return pl.Trainer(
+        callbacks=[Witness(), *protection, *(extras[name]() for name in config.get("callbacks", ()))],
         **options | config.get("trainer", {}),
     )
+
+
+def fit(config, protection=None):
+    pl.seed_everything(config.get("seed", 7), verbose=False)
+    trainer = make_trainer(config, protection)
     model = Model(config, int(os.environ.get("WIDTH", config.get("width", 16))))
     if os.environ.get("OTHER_BASE"):
         torch.nn.init.ones_(model.body[0].weight)
@@ -284,9 +292,11 @@ def fit(config, protection=None):
     best = sorted(Path(path).name for path in getattr(trainer.checkpoint_callback, "best_k_models", ()))
     if config.get("then_validate"):
         trainer.validate(model, Data(config), ckpt_path="best", verbose=False)
-    witness.write(trainer, "end", trainer.global_step, checksum(model.state_dict().values()), best)
+    Witness().write(trainer, "end", trainer.global_step, checksum(model.state_dict().values()), best)
     return trainer
 
 
 if __name__ == "__main__":
+    if size := int(os.environ.get("LARGEST_FILE", "0")):  # A longer write then fails, as on a full disk.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     fit(json.loads(sys.argv[1]), [] if os.environ.get("STOCK") else None)
