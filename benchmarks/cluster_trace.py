@@ -1,7 +1,8 @@
 """Reading Alibaba's 2023 GPU trace (Weng et al., "Beware of Fragmentation", USENIX ATC 2023), and files like it."""
 
 import csv
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,13 @@ PUBLISHED_AT = "github.com/hkust-adsl/kubernetes-scheduler-simulator, in data/cs
 # The trace asks for thousandths of a GPU whatever its model, so every card is given the same memory.
 MILLI_BYTES = 16 * MIB
 CARD_BYTES = 1000 * MILLI_BYTES
+
+KINDS: dict[str, Callable[[Request], bool]] = {
+    "no-gpu": lambda request: not request.gpu_count,
+    "sharing": lambda request: bool(request.vram_bytes),
+    "multi-gpu": lambda request: request.gpu_count > 1,
+    "typed": lambda request: bool(request.gpu_models),
+}
 
 _LARGEST_NUMBER = 10**9
 _MOST_GPUS = 64
@@ -58,6 +66,24 @@ def read_tasks(path: Path) -> list[Task]:
     if not any(task.gpu_milli for task in tasks):
         raise InputError("tasks", str(path), "has no GPU tasks", "List at least one task with num_gpu above 0.")
     return tasks
+
+
+def remix(tasks: Sequence[Task], mix: str) -> list[Task]:
+    """A variant of the list, always the same one. With "sharing=60", tasks of that kind are 60% of it."""
+    kind, _, percent = mix.partition("=")
+    if kind not in KINDS or percent not in map(str, range(101)):
+        fix = f"Write it like sharing=60, with one of {', '.join(KINDS)} and a whole number from 0 to 100."
+        raise InputError("--mix", mix, "is not a kind of task and a percentage", fix)
+    generator, wanted = random.Random(0), round(len(tasks) * int(percent) / 100)
+    mixed: list[Task] = []
+    for of_kind, count in ((True, wanted), (False, len(tasks) - wanted)):
+        pool = [task for task in tasks if KINDS[kind](task.request) == of_kind]
+        if count and not pool:
+            raise InputError("--mix", mix, "needs tasks of a kind that the list lacks", "Use another task list.")
+        mixed += generator.choices(pool, k=count)
+    if not any(task.gpu_milli for task in mixed):
+        raise InputError("--mix", mix, "leaves no GPU task", "Use another percentage.")
+    return mixed
 
 
 def _rows(path: Path, required: tuple[str, ...]) -> Iterator[tuple[str, dict[str, str]]]:

@@ -15,13 +15,13 @@ from typing import Annotated
 import typer
 
 from benchmarks.baselines import FragmentationGradientDescent, best_fit, first_fit
-from benchmarks.cluster_trace import Task, read_nodes, read_tasks
+from benchmarks.cluster_trace import KINDS, Task, read_nodes, read_tasks, remix
 from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.errors import InputError, suggest
 from cumulus_scheduler.placement import Node, Request, Share
 from cumulus_scheduler.placement.cluster import Cluster, Spot
-from cumulus_scheduler.placement.demand import REMEMBERED
 from cumulus_scheduler.placement.policy import Policy
+from cumulus_scheduler.placement.records import REMEMBERED
 
 LOAD = 1.3
 POLICIES = ("cumulus", "fgd", "best-fit", "first-fit")
@@ -122,10 +122,16 @@ def main(
     seeds: Annotated[str, typer.Option(help="One replay for each.")] = "1,2,3",
     policy: Annotated[str, typer.Option(help=f"{', '.join(POLICIES)}, several with commas, or all.")] = "cumulus",
     record: Annotated[Path | None, typer.Option(help="Write the first policy and seed's decisions as CSV.")] = None,
+    mix: Annotated[str | None, typer.Option(help=f"KIND=PERCENT redraws the tasks. Kinds: {', '.join(KINDS)}.")] = None,
+    every: Annotated[int, typer.Option(min=1, help="Use only every Nth node.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
     seed_list, policies = parse_seeds(seeds), _parse_policies(policy)
-    node_list, task_list = read_nodes(nodes), read_tasks(tasks)
+    node_list, task_list = read_nodes(nodes)[::every], read_tasks(tasks)
+    if not capacity_milli(node_list):
+        raise InputError("--every", every, "leaves no node with a GPU", "Use a smaller number.")
+    if mix is not None:
+        task_list = remix(task_list, mix)
     if record and record.exists() and (record.samefile(nodes) or record.samefile(tasks)):
         raise InputError("--record", str(record), "is one of the input files", "Name another file.")
 

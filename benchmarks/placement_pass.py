@@ -11,9 +11,9 @@ import typer
 from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.units import GIB
 from cumulus_scheduler.placement import Gpu, Node, Request, Running, Start, Waiting, schedule
+from cumulus_scheduler.placement.records import REMEMBERED
 
 _PASSES = 7
-_PAST = 1000
 
 app = typer.Typer(add_completion=False)
 
@@ -53,7 +53,7 @@ def measure(
         began = time.process_time()
         queue = {str(at): Waiting(str(at), request, priority, at) for at, (request, priority) in enumerate(drawn)}
         building.append(time.process_time() - began)
-        past = [request for request, _ in drawn[-_PAST:]]
+        past = [request for request, _ in drawn[-REMEMBERED:]]
         running = []
         for decision in schedule(nodes, [], list(queue.values()), now=jobs):
             if isinstance(decision, Start):

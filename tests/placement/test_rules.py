@@ -257,3 +257,15 @@ def test_model_that_others_depend_on_is_left_to_them():
     nodes = [box(Gpu("0", "T4", 16 * GIB), Gpu("1", "V100", 16 * GIB))]
     past = [Request(gpu_models=("T4",)), Request()] * 9
     assert started(decide(nodes, [], [waits("a", Request())], past=past)) == {"a": "1"}
+
+
+def test_widest_node_is_kept_whole_before_any_wide_job_has_come():
+    nodes = [box(*[24] * 8, name="wide"), box(24, 24, name="narrow")]
+    assert decide(nodes, [], [waits("a", Request())])["a"].shares[0].node == "narrow"
+
+
+def test_model_that_few_accept_is_used_first_even_if_its_node_is_short_of_cpu():
+    wanted, unwanted = (tuple(Gpu(str(at), model, 24 * GIB) for at in range(4)) for model in ("T4", "A10"))
+    nodes = [box(*wanted, name="wanted", cores=128), box(*unwanted, name="unwanted", cores=32)]
+    past = [Request(cpu_milli=8000, gpu_models=("T4",))] * 90 + [Request(cpu_milli=8000)] * 10
+    assert decide(nodes, [], [waits("a", Request(cpu_milli=12_000))], past=past)["a"].shares[0].node == "unwanted"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks import placement
-from benchmarks.cluster_trace import read_nodes, read_tasks
+from benchmarks.cluster_trace import read_nodes, read_tasks, remix
 from cumulus.errors import InputError
 from cumulus_scheduler.placement import Running, Start, Waiting, schedule
 
@@ -103,6 +103,19 @@ def test_record_never_overwrites_the_trace(files):
     done = command(*files, "--record", files[1])
     assert (done.returncode, files[1].read_text()) == (2, before)
     assert "is one of the input files" in done.stderr
+
+
+def test_mix_sets_the_share_of_one_kind_of_task(files):
+    mixed = remix(read_tasks(files[1]), "multi-gpu=60")
+    assert (len(mixed), sum(int(task.columns["num_gpu"]) > 1 for task in mixed)) == (90, 54)
+
+
+@pytest.mark.parametrize(
+    ("mix", "words"), [("sharing", "Write it like"), ("big=5", "Write it like"), ("no-gpu=100", "leaves no GPU task")]
+)
+def test_bad_mix_is_refused(files, mix, words):
+    with pytest.raises(InputError, match=words):
+        remix(read_tasks(files[1]), mix)
 
 
 def percent(trace, workload, policy, every):

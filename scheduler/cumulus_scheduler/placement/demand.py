@@ -8,10 +8,7 @@ import numpy as np
 
 from cumulus_scheduler.placement.cluster import Amounts, Cluster, Floats
 from cumulus_scheduler.placement.prices import STEPS, gap_values
-from cumulus_scheduler.placement.records import Request
-
-REMEMBERED = 4096
-"""Only this many of the latest submissions count."""
+from cumulus_scheduler.placement.records import REMEMBERED, Request
 
 # The mix of sizes drifts, so a gap keeps a little of its plain size as worth even if nothing seen so far fits it.
 _PLAIN_SHARE = 0.1
@@ -93,10 +90,12 @@ class Demand:
 
         self.cpu, self.ram = need(cpu), need(ram)
 
-        gangs: dict[tuple[int, int, int], float] = {}
+        # One job as wide as the widest node is assumed, or a new cluster would break that node up before any came.
+        assumed = cluster.width / (cluster.width + float(counts @ gpus))
+        gangs = {(cluster.width, 0, 0): assumed} if cluster.width > 1 else {}
         for kind in np.flatnonzero(gpus > 1).tolist():
             shape = int(gpus[kind]), int(cpu[kind]), int(ram[kind])
-            gangs[shape] = gangs.get(shape, 0) + weights[kind]
+            gangs[shape] = gangs.get(shape, 0) + (1 - assumed) * weights[kind]
         commonest = sorted(gangs, key=gangs.__getitem__, reverse=True)[:_MOST_GANGS]
         self._gang_shapes = np.maximum(np.array(commonest, float).reshape(-1, 3).T[..., None], 1e-9)
         self._gang_weights = np.array([gangs[shape] for shape in commonest])
@@ -142,11 +141,10 @@ class Demand:
             scattered[several] -= self._gang_weights @ (jobs * gpus)
         return scattered
 
-    def scarcity(self, cluster: Cluster, nodes: Amounts) -> Floats | float:
-        """From 0 to 1 for each GPU of these nodes: how far the demand for its type outruns what is free of it."""
+    def pressure(self, cluster: Cluster, nodes: Amounts) -> Floats | float:
+        """For each GPU of these nodes, the demand for its type over what is free of it. The cluster's mean is 1."""
         if len(self._limit_weights) < 2:
-            return 0.0
+            return 1.0
         free = np.bincount(self._type_at.ravel(), np.maximum(cluster.vram, 0).ravel()) + 1
-        pressure = (self._limit_weights / np.maximum(self._accepts @ free, 1)) @ self._accepts * free.sum()
-        scarcity: Floats = (pressure / (1 + pressure))[self._type_at[nodes]]
-        return scarcity
+        by_type: Floats = (self._limit_weights / np.maximum(self._accepts @ free, 1)) @ self._accepts * free.sum()
+        return by_type.take(self._type_at.take(nodes, 0))

@@ -13,6 +13,8 @@ from cumulus_scheduler.placement.records import Request
 
 _SPOILED_GAP = 2.0
 """The gap that the job leaves is worth less than the gap that it found, by more than the job's own price."""
+_UNWANTED = 1.0
+"""A gain: the job takes a type of GPU that so few others accept that some of it would stay idle."""
 _STRANDED = 0.5
 """The node is left with too little CPU or RAM for its free GPUs."""
 _SCATTERED = 0.25
@@ -69,7 +71,9 @@ def _costs(demand: Demand, cluster: Cluster, request: Request, nodes: Amounts, u
         taken = worth
         # Without a minimum nothing is known of the job's size, and the largest card is the likeliest to hold it.
         costs = scale if request.minimum_vram_bytes else -_RISKY * scale
-    costs = np.where(usable, costs + _SCARCE * demand.scarcity(cluster, nodes) * taken, np.inf)
+    pressure = demand.pressure(cluster, nodes)
+    type_cost = _SCARCE * pressure / (1 + pressure) - _UNWANTED * np.maximum(1 - pressure, 0) ** 2
+    costs = np.where(usable, costs + type_cost * taken, np.inf)
 
     if request.gpu_count == 1:
         gpus = costs.argmin(axis=1)[:, None]

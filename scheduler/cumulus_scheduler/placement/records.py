@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+REMEMBERED = 1000
+"""Of the past submissions, only this many of the latest count."""
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
