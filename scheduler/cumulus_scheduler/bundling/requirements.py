@@ -86,7 +86,8 @@ def _main(arguments: Sequence[str]) -> int:
         print(__doc__, file=sys.stderr)
         return 2
     try:
-        python = ensure_environment(arguments[3:], Path(arguments[0]))
+        lines = arguments[3:]
+        python = Path(sys.executable) if is_satisfied(lines) else ensure_environment(lines, Path(arguments[0]))
         with replacing(Path(arguments[1])) as result:
             result.write(os.fsencode(python))
     except (CumulusError, OSError) as error:

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import psutil
 
-import cumulus.vram
 from cumulus.attempt import Attempt
+from cumulus.vram import STARTUP_FOLDER
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.supervision.records import Launch
-
-STARTUP_FOLDER = Path(cumulus.vram.__file__).with_name("startup")
 
 # A job submitted from inside a distributed run must not take itself for one of that run's ranks.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "MLFLOW_RUN_ID")

@@ -21,9 +21,10 @@ import psutil
 
 from cumulus.files import replacing
 from cumulus.home import Home
+from cumulus.vram import STARTUP_FOLDER
 from cumulus_scheduler.bundling.images import APPTAINERS, split_mount
 from cumulus_scheduler.jobs import Job, JobFolder
-from cumulus_scheduler.supervision.commands import STARTUP_FOLDER, Command, mps_folder
+from cumulus_scheduler.supervision.commands import Command, mps_folder
 from cumulus_scheduler.supervision.process_tree import descendants
 from cumulus_scheduler.supervision.records import AttemptFiles, Launch
 
@@ -168,12 +169,13 @@ class ContainerWorker(Worker):
             yield ["type=bind", f"source={source}", f"destination={target}", *(["ro"] if is_read_only else [])]
 
     def _engine_flags(self) -> list[str]:
-        flags = ["--rm", f"--label={self._label}", "--entrypoint=/bin/sh", "--stop-timeout=0"]
+        flags = [f"--label={self._label}", "--entrypoint=/bin/sh", "--stop-timeout=0"]
         flags += ["--network=host", "--ipc=host", "--pid=host"]
         flags.append("--security-opt=label=disable")  # Or SELinux keeps it from the job's own folder.
         # What the job writes must be its owner's. Without a root engine, a container's root is that owner.
         if self._runtime == "podman":
-            return [*flags, "--user=0:0", *(f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in self._gpu_ids)]
+            return [*flags, "--rm", "--user=0:0", *(f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in self._gpu_ids)]
+        # No --rm: with it, a Docker client whose engine is Podman 4 reports a killed script as status 0.
         is_rootless = "rootless" in self._ask("info", "--format={{.SecurityOptions}}")
         flags.append("--user=0:0" if is_rootless else f"--user={os.getuid()}:{os.getgid()}")
         if not is_rootless:
