@@ -14,6 +14,7 @@ from cumulus.checkpoints import CheckpointStore
 from cumulus.errors import CumulusError, InputError
 from lightning_cumulus import CumulusCallback, CumulusCheckpointIO, consolidate, load_weights
 from lightning_cumulus.checkpoints.background import Background
+from lightning_cumulus.checkpoints.left_out import fingerprint
 
 
 def saved_steps(runs):
@@ -159,9 +160,7 @@ def test_parameters_are_left_out_and_the_base_is_checked(runs, options):
         load_weights(other, runs.stores()[0].location.url)
 
 
-def test_a_base_whose_rows_are_in_another_order_is_not_the_same(runs):
-    from lightning_cumulus.checkpoints.left_out import fingerprint
-
+def test_a_base_whose_rows_are_in_another_order_is_not_the_same():
     weight = torch.randn(600, 512, generator=torch.Generator().manual_seed(0))
     variants = [weight, weight.flip(0), weight[[1, 0, *range(2, 600)]], -weight, weight.t().reshape(600, 512)]
     assert len({fingerprint(variant) for variant in variants}) == len(variants)

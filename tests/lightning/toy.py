@@ -272,6 +272,9 @@ def make_trainer(config, protection=None):
     }
     options = {"max_epochs": 3, "accelerator": "cpu", "logger": False, "enable_progress_bar": False}
     options |= {"enable_checkpointing": "best" in config.get("callbacks", ()), "enable_model_summary": False}
+    if config.get("scaler"):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=4)
+        options["plugins"] = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
     if "strategy" in config:
         from lightning_cumulus import CumulusStrategy
 
