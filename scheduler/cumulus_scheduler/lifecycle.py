@@ -11,7 +11,7 @@ from cumulus_scheduler.supervision.records import Exit
 
 MOST_OUT_OF_MEMORY_RETRIES = 3
 MOST_LOSSES_IN_A_ROW = 10
-_GROWTH = 1.5
+GROWTH_AFTER_OOM = 1.5
 _LONG_ATTEMPT_SECONDS = 600
 
 
@@ -52,7 +52,7 @@ def _after_out_of_memory(last: Exit, count: int, request: Request, largest_gpu_b
     if had is None or had >= largest_gpu_bytes or count > MOST_OUT_OF_MEMORY_RETRIES:
         advice = "`cumulus predict` with --gpu shows which changes would make it fit"
         return Step("failed", f"{last.message}, and cannot be given more. {advice}", request)
-    wanted = round(max(had, last.used_bytes or 0) * _GROWTH)
+    wanted = round(max(had, last.used_bytes or 0) * GROWTH_AFTER_OOM)
     if count == MOST_OUT_OF_MEMORY_RETRIES:
         wanted = largest_gpu_bytes  # The last try should settle whether it can run at all.
     wanted = min(wanted, largest_gpu_bytes)

@@ -6,8 +6,10 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from cumulus.errors import InputError, suggest
@@ -22,6 +24,8 @@ from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.settings import Settings
 from cumulus_scheduler.sizing import Sizing, fingerprint, size_job
 from cumulus_scheduler.spec import JobSpec
+
+_WRITERS = 32
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,9 @@ class Submission:
         folders[0].path.mkdir(mode=0o700, parents=True)
         try:
             self.bundle.copy_to(folders[0].code)
-            for job, folder in zip(self.jobs, folders, strict=True):
-                folder.path.mkdir(mode=0o700, exist_ok=True)
-                self._write(home, job, folder)
+            # Nearly all of the time goes into syncing, and a filesystem does many syncs at the price of one.
+            with ThreadPoolExecutor(_WRITERS) as writers:
+                list(writers.map(partial(self._write, home), self.jobs, folders))
             yield
         except Exception:
             # Not after Ctrl-C, which may come when the jobs are already queued. `cumulus clean` removes strays.
@@ -103,6 +107,7 @@ class Submission:
             raise
 
     def _write(self, home: Home, job: Job, folder: JobFolder) -> None:
+        folder.path.mkdir(mode=0o700, exist_ok=True)
         inherited = outside_job()
         if "PYTHONPATH" in inherited:
             inherited["PYTHONPATH"] = absolute_search_path(inherited["PYTHONPATH"])

@@ -10,6 +10,7 @@ from cumulus_scheduler.supervision.records import Exit
 
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", re.MULTILINE)
+_DOCKER_FOOTER = re.compile(r"^(Run|See) 'docker run --help'.*$", re.MULTILINE)
 _LONGEST_QUOTE = 300
 
 
@@ -25,7 +26,7 @@ def judge_failure(codes: Sequence[int], outcome: Outcome | None, output: str) ->
     if outcome == "oom" or any(phrase in output for phrase in OUT_OF_MEMORY_PHRASES):
         return Exit("oom", "ran out of GPU memory", code)
     ending = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    last_words = _EXCEPTION.findall(output) or output.strip().splitlines()
+    last_words = _EXCEPTION.findall(output) or _DOCKER_FOOTER.sub("", output).strip().splitlines()
     return Exit("failed", f"{ending}: {last_words[-1].strip()[:_LONGEST_QUOTE]}" if last_words else ending, code)
 
 

@@ -14,11 +14,10 @@ from cumulus.files import check_format
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus_scheduler.jobs import Job, request_from_dict
-from cumulus_scheduler.placement.records import Request, Running, Share, Waiting
+from cumulus_scheduler.placement.records import REMEMBERED, Request, Running, Share, Waiting
 from cumulus_scheduler.reports import JobReport, JobStatus
 
 FORMAT_VERSION = 1
-_PAST_SUBMISSIONS = 1000
 
 _SCHEMA = f"""
 BEGIN;
@@ -157,7 +156,7 @@ class Queue:
         return waiting, kept_back
 
     def past_requests(self) -> list[Request]:
-        rows = self._db.execute("SELECT request FROM jobs ORDER BY position DESC LIMIT ?", [_PAST_SUBMISSIONS])
+        rows = self._db.execute("SELECT request FROM jobs ORDER BY position DESC LIMIT ?", [REMEMBERED])
         return [decode_request(request) for (request,) in reversed(rows.fetchall())]
 
     def has_unfinished(self) -> bool:
