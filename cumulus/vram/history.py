@@ -1,40 +1,59 @@
 """This site's measured profiles: what the predictor learns from."""
 
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from cumulus.errors import CumulusError, NewerFormatError
 from cumulus.files import append_lines, decode_record, encode_record
 from cumulus.home import Home
 from cumulus.vram.profile import Profile
 
 FORMAT_VERSION = 1
 
+_TAIL_BYTES = 2**20
+
 
 class History:
     """One profile a line, only ever appended to, which unlike SQLite is safe in a home on NFS."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self.path = path or Home.locate().create().history
+        self.path = path or Home.locate().history
 
     def add(self, profiles: Iterable[Profile]) -> None:
         """Adding a profile again is harmless: the last line with an id is the one that counts."""
-        if lines := b"".join(encode_record(profile.to_dict(), FORMAT_VERSION) for profile in profiles):
+        if lines := b"".join(encode_record(vars(profile), FORMAT_VERSION) for profile in profiles):
+            self._refuse_if_newer()
+            Home(self.path.parent).create()
             append_lines(self.path, lines)
 
-    def profiles(self, fingerprint: str | None = None) -> list[Profile]:
-        """All profiles, or those of one fingerprint, oldest first."""
-        if not self.path.exists():
+    def profiles(self, fingerprint: str | None = None, *, containing: str | None = None) -> list[Profile]:
+        """All profiles, or those of one fingerprint, oldest first.
+
+        `containing` keeps those that have this text as some value, and saves parsing the others.
+        """
+        wanted = fingerprint or containing
+        needle = json.dumps(wanted).encode() if wanted else b""
+        try:
+            with self.path.open("rb") as lines:
+                found = {profile.id: profile for profile in self._parse(line for line in lines if needle in line)}
+        except FileNotFoundError:
             return []
-        needle = (fingerprint or "").encode()
-        found: dict[str, Profile] = {}
-        with self.path.open("rb") as lines:
-            for line in lines:
-                if needle not in line:
-                    continue
-                try:
-                    profile = Profile.from_dict(decode_record(line, FORMAT_VERSION, self.path))
-                except (ValueError, TypeError):
-                    continue  # Its writer was killed part-way.
-                if fingerprint in (None, profile.fingerprint):
-                    found[profile.id] = profile
-        return list(found.values())
+        return [profile for profile in found.values() if fingerprint in (None, profile.fingerprint)]
+
+    def _parse(self, lines: Iterable[bytes]) -> Iterator[Profile]:
+        for line in lines:
+            try:
+                yield Profile.from_dict(decode_record(line, FORMAT_VERSION, self.path))
+            except NewerFormatError:
+                raise
+            except (CumulusError, ValueError, TypeError, RecursionError):
+                continue  # Its writer was killed part-way.
+
+    def _refuse_if_newer(self) -> None:
+        """No release appends after a later one's lines, so the last whole line has the highest version."""
+        with suppress(FileNotFoundError), self.path.open("rb") as stream:
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            next(self._parse(reversed(stream.readlines())), None)

@@ -73,6 +73,7 @@ def predict(
     keeps_outputs: Annotated[Flag, _flag("keeps-outputs", "A step's logits live on into the next.")] = None,
     drops_outputs: Annotated[Flag, _flag("drops-outputs", "Only the loss outlives the forward pass.")] = None,
     keeps_gradients: Annotated[Flag, _flag("keeps-gradients", "Gradients are zeroed, not freed.")] = None,
+    late_zero_grad: Annotated[Flag, _flag("late-zero-grad", "Gradients go after the forward pass: Lightning.")] = None,
     expandable_segments: Annotated[Flag, _flag("expandable-segments", "That allocator setting is on.")] = None,
     torch_version: Annotated[Text, typer.Option(metavar="VERSION", help="If it is not a current one.")] = None,
     transformers_version: Annotated[Text, typer.Option(metavar="VERSION", help="If it is not a current one.")] = None,

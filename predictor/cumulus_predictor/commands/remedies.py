@@ -93,6 +93,8 @@ def _free_changes(job: Workload) -> Iterator[Change]:
         yield Change("Free each step's outputs before the next", {"keeps_outputs": False})
     if job.keeps_gradients:
         yield Change("Free the gradients instead of zeroing them", {"keeps_gradients": False})
+    if job.late_zero_grad:
+        yield Change("Free the gradients before the forward pass", {"late_zero_grad": False})
     if job.optimizer_implementation == "foreach":
         yield Change("Use the fused optimizer", {"optimizer_implementation": "fused"})
     if job.attention == "eager":

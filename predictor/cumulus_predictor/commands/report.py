@@ -19,7 +19,6 @@ _FIGURES = {
     "minimum": "the least that runs it, on a GPU of its own",
     "required": "the upper bound, which a shared GPU reserves",
 }
-_LONGEST_NAME = 48
 
 
 def one_estimate(name: str, answer: Answer) -> list[str]:
@@ -36,17 +35,13 @@ def one_estimate(name: str, answer: Answer) -> list[str]:
         *text.columns([(figure, size[figure], meaning) for figure, meaning in _FIGURES.items()], right={1}, indent=2),
         "",
     ]
-    if assumed := [f"{key}={_spelled(value)}" for key, value in answer["assumed"].items()]:
-        lines.append(text.printable(f"Assumed: {', '.join(assumed)}"))
+    if answer["assumed"]:
+        lines.append(f"Assumed: {text.settings(answer['assumed'])}")
     lines += [text.printable(f"Note: {note}") for note in answer["notes"]]
     for verdict, colour in _COLOURS.items():
         if names := [gpu for gpu, its in answer["gpus"].items() if its == verdict]:
             lines.append(f"{typer.style(verdict.capitalize(), fg=colour)}: {', '.join(names)}")
     return [*lines, "", *_on_card(answer)] if "verdict" in answer else lines
-
-
-def _spelled(value: object) -> str:
-    return ",".join(value) if isinstance(value, list) else str(value).lower()
 
 
 def _on_card(answer: Answer) -> Iterator[str]:
@@ -86,8 +81,7 @@ def many_estimates(names: Sequence[object], answers: Sequence[Answer]) -> list[s
     rows = [["ROW", "MODEL", *map(str.upper, _FIGURES), "METHOD", "VERDICT" if judged else ""]]
     for number, (name, answer) in enumerate(zip(map(str, names), answers, strict=True), start=1):
         sizes = ["" if "error" in answer else format_size(answer[f"{figure}_bytes"]) for figure in _FIGURES]
-        short = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
-        rows.append([str(number), short, *sizes, answer.get("method", ""), answer.get("verdict", "")])
+        rows.append([str(number), text.shortened(name), *sizes, answer.get("method", ""), answer.get("verdict", "")])
     header, *lines = text.columns(rows, right={0, *range(2, 2 + len(_FIGURES))})
     errors = (f"  Error: {text.printable(answer['error'])}" if "error" in answer else "" for answer in answers)
     return [header, *map(str.__add__, lines, errors)]

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -24,9 +25,12 @@ MOST_TITLE_ROWS = 50
 _DELIMITERS = ",;\t|"
 _BLANKS = frozenset(("", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "\u2013", "\u2014"))
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_SCIENTIFIC = re.compile(r"\d([.,]\d{1,20})?[eE]\+?\d\d?")
+_MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
-# A spreadsheet takes these for the start of a formula. An apostrophe before them, or before itself, marks text.
-_FORMULA_START = re.compile(r"[\t\r\n']|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# A spreadsheet would run these as a formula, or turn them into a number (version 2.10 into 2.1). An apostrophe in
+# front keeps them text, and so a cell that starts with one gets another.
+_NOT_TEXT = re.compile(r"[\t\r\n']|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|\d+(\.\d+)?([eE]\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Table:
         self._names: dict[str, str | None] = {}
         if path.suffix.lower() in _SPREADSHEETS:
             raise InputError("file", str(path), "is a workbook", "Save it as CSV.")
-        self._text = read_user_text(path, limit_bytes=limit_bytes)
+        self._text = _MARKDOWN_FENCE.sub("", read_user_text(path, limit_bytes=limit_bytes))
 
     def __iter__(self) -> Iterator[Row]:
         suffix = self.path.suffix.lower()
@@ -154,11 +158,13 @@ def write_csv(stream: IO[str], columns: list[str], rows: Iterable[Mapping[str, A
 def _to_cell(value: object) -> object:
     if isinstance(value, bool | dict | list):
         return json.dumps(value)
-    return f"'{value}" if isinstance(value, str) and _FORMULA_START.match(value) else value
+    return f"'{value}" if isinstance(value, str) and _NOT_TEXT.match(value) else value
 
 
 def _from_cell(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA_START.match(cell, 1) else cell
+    if _SCIENTIFIC.fullmatch(cell) and (number := Decimal(cell.replace(",", "."))) == int(number):
+        return str(int(number))
+    return cell[1:] if cell.startswith("'") and _NOT_TEXT.match(cell, 1) else cell
 
 
 def _key(name: str) -> str:

@@ -1,16 +1,22 @@
 """Text for a terminal. It is laid out here because importing rich takes longer than an estimate."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import typer
 
 _BAR_CELLS = 30
+_LONGEST_NAME = 48
 
 
 def printable(value: object) -> str:
     """Names come from files, and must not move the cursor or retitle the terminal."""
     return "".join(character if character.isprintable() else " " for character in str(value))
+
+
+def shortened(name: str) -> str:
+    """The end of a path says more than its start."""
+    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
 
 
 def columns(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: int = 0) -> list[str]:
@@ -22,6 +28,11 @@ def columns(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), in
         for row in cells
     )
     return [" " * indent + line.rstrip() for line in lines]
+
+
+def settings(values: Mapping[str, object]) -> str:
+    spelled = {name: ",".join(value) if isinstance(value, list) else value for name, value in values.items()}
+    return printable(" ".join(f"{name}={value}" for name, value in spelled.items()))
 
 
 def bar(share: float) -> str:

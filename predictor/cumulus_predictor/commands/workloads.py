@@ -36,9 +36,13 @@ def read_rows(path: Path, more_columns: Collection[str] = ()) -> list[Row]:
     columns = (*WORKLOAD_COLUMNS, *_HINTS, "workload_type", *more_columns)
     table = Table(path, columns, _NAMING_A_MODEL, LARGEST_TABLE_BYTES)
     rows = list(table)
+    warn_of_misspellings(table)
+    return rows
+
+
+def warn_of_misspellings(table: Table) -> None:
     for written, name in table.misspellings().items():
         typer.echo(f"Warning: column {written!r} is ignored. Did you mean {name!r}?", err=True)
-    return rows
 
 
 def row_workload(row: Row, path: Path, overrides: Mapping[str, Any]) -> Workload:

@@ -1,0 +1,183 @@
+"""Profiles in files that leave this site or come to it. A CSV row has the workload's columns beside the figures."""
+
+import hashlib
+import io
+import json
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import IO, Any
+
+from cumulus.errors import CumulusError, InputError, NewerFormatError
+from cumulus.files import check_format, encode_record, replacing
+from cumulus.home import Home
+from cumulus.units import GIB, MIB, parse_size
+from cumulus.vram.history import FORMAT_VERSION
+from cumulus.vram.profile import Profile
+from cumulus.workload import Workload, read_count, read_flag
+from cumulus_predictor.commands.tables import Row, Table, write_csv
+from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
+from cumulus_predictor.repeats import is_plausible
+
+LARGEST_IMPORT_BYTES = 512 * MIB
+
+_PEAKS = {f"peak_{name}": name for name in ("allocated_bytes", "reserved_bytes", "device_bytes")}
+_PROFILE_FIELDS = tuple(item.name for item in fields(Profile))
+_SIGNS_OF_AN_ESTIMATE = ("required_bytes", "minimum_bytes")
+_NO_GPU = re.compile(r"^(cpu|meta|none)$|simulated", re.IGNORECASE)
+_SMALLEST_ALLOCATION = 512
+_LARGEST_FIGURE = 2048 * GIB
+_LONGEST_TEXT = 1000
+
+
+def write_file(path: Path, profiles: Sequence[Profile]) -> None:
+    writers = {".csv": write_table, ".json": write_json, ".jsonl": _write_lines}
+    if path.suffix.lower() not in writers:
+        raise InputError("file", str(path), "names no format", f"End it in one of: {', '.join(writers)}.")
+    if path.resolve() == Home.locate().history.resolve():
+        raise InputError("file", str(path), "is the history itself", "Export to another file.")
+    with replacing(path) as stream:
+        writers[path.suffix.lower()](text := io.TextIOWrapper(stream, "utf-8", "backslashreplace", ""), profiles)
+        text.detach()
+
+
+def write_json(stream: IO[str], profiles: Sequence[Profile]) -> None:
+    stream.write("[")
+    for index, profile in enumerate(profiles):
+        stream.write(f"{',' if index else ''}\n{_encoded(profile).rstrip()}")
+    stream.write("\n]\n")
+
+
+def _write_lines(stream: IO[str], profiles: Sequence[Profile]) -> None:
+    stream.writelines(map(_encoded, profiles))
+
+
+def _encoded(profile: Profile) -> str:
+    return encode_record(vars(profile), FORMAT_VERSION).decode()
+
+
+def write_table(stream: IO[str], profiles: Sequence[Profile]) -> None:
+    """Of the workload's columns, only those that some profile fills."""
+    filled = {"model"}.union(*(profile.workload or () for profile in profiles))
+    first = ["id", "recorded_at", "gpu_name", *(name for name in WORKLOAD_COLUMNS if name in filled), *_PEAKS]
+    rest = [name for name in _PROFILE_FIELDS if name not in (*first, *_PEAKS.values(), "workload")]
+    write_csv(stream, [*first, *rest, "format_version"], map(_flat, profiles))
+
+
+def _flat(profile: Profile) -> dict[str, Any]:
+    return {
+        **(profile.workload or {}),
+        **vars(profile),
+        **{column: getattr(profile, name) for column, name in _PEAKS.items()},
+        "recorded_at": datetime.fromtimestamp(profile.recorded_at, timezone.utc).isoformat(),
+        "format_version": FORMAT_VERSION,
+    }
+
+
+def read_file(path: Path) -> tuple[list[Profile], list[str]]:
+    """The valid rows, and what is wrong with each of the others."""
+    columns = (*_PROFILE_FIELDS, *_PEAKS, *WORKLOAD_COLUMNS, *_SIGNS_OF_AN_ESTIMATE, "format_version")
+    table = Table(path, columns, ("gpu_name", "gpu"), LARGEST_IMPORT_BYTES)
+    profiles, problems = [], []
+    for row in table:
+        try:
+            profiles.append(_profile(row, path))
+        except NewerFormatError:
+            raise
+        except CumulusError as error:
+            problems.append(f"{row.place}: {error}")
+    warn_of_misspellings(table)
+    return profiles, problems
+
+
+def _profile(row: Row, path: Path) -> Profile:
+    values = with_structures(row.values, ("workload", "versions", "largest_batch_shape"))
+    check_format(read_count("format_version", values.get("format_version", 1), 10**9), FORMAT_VERSION, path)
+    workload = _workload(row, values.get("workload"), path)
+    if any(name in values for name in _SIGNS_OF_AN_ESTIMATE):
+        raise CumulusError("It is an estimate. The history takes only what was measured on a GPU.")
+    values |= {name: values[column] for column, name in _PEAKS.items() if column in values}
+    values.setdefault("gpu_name", workload.get("gpu", ""))
+    read = {name: reader(name, values[name]) for name, reader in _READERS.items() if name in values}
+    read["workload"] = workload if workload.keys() - {"gpu"} else None
+    if "id" not in read:  # From its content, so that importing a file twice adds nothing.
+        read["id"] = hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:32]
+    profile = Profile(**read)
+    if not (profile.oom or any(read.get(name) for name in _PEAKS.values())):
+        raise CumulusError(f"It has no measurement. Fill in one of {', '.join(_PEAKS)}, or set oom to true.")
+    if not is_plausible(profile):
+        raise CumulusError("Its figures are impossible: allocated is above reserved, or a peak above the GPU's memory.")
+    return profile
+
+
+def _workload(row: Row, nested: object, path: Path) -> dict[str, Any]:
+    if isinstance(nested, Mapping) and not row.problem:
+        return Workload.from_dict(nested).to_dict()
+    return row_workload(row, path.absolute(), {}).to_dict()
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, dict | list) or len(str(value)) > _LONGEST_TEXT:
+        raise InputError(name, value, "is not a name", f"Give one piece of text, up to {_LONGEST_TEXT:,} characters.")
+    return str(value)
+
+
+def _gpu_name(name: str, value: object) -> str:
+    if not value or _NO_GPU.search(text := _text(name, value)):
+        raise InputError("gpu", value, "is not a real GPU", "The history takes only what was measured on one.")
+    return text
+
+
+def _size(name: str, value: object) -> int:
+    text = str(value).strip()
+    if text in ("0", "0.0"):
+        return 0
+    if text[-1:].isalpha():
+        return parse_size(name, text)
+    if (size := read_count(name, value, _LARGEST_FIGURE)) < _SMALLEST_ALLOCATION:
+        raise InputError(name, value, "is less than any allocation", "Give bytes, or add a unit: '12 GiB'.")
+    return size
+
+
+def _index(name: str, value: object) -> int:
+    return 0 if str(value) in ("0", "0.0") else read_count(name, value, 2**31)
+
+
+def _time(name: str, value: object) -> float:
+    """Seconds since 1970 or ISO 8601, in UTC unless it says otherwise."""
+    try:
+        if re.fullmatch(r"\d{9,10}(\.\d*)?", text := str(value)):
+            return float(text)
+        moment = datetime.fromisoformat(re.sub(r"\s*(Z|UTC)$", "+00:00", text))
+        if 0 <= (seconds := moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()) < 2 * time.time():
+            return seconds
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(name, value, "is not a time", "Write it like 2025-03-31T14:00:00Z, or leave it empty.")
+
+
+def _versions(name: str, value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise InputError(name, value, "is not a mapping", 'Write it like {"torch": "2.5.1"}.')
+    return {_text(name, library): _text(name, version) for library, version in value.items()}
+
+
+def _shape(name: str, value: object) -> list[int]:
+    if not isinstance(value, list):
+        raise InputError(name, value, "is not a list", "Write it like [4, 2048].")
+    return [_index(name, size) for size in value]
+
+
+_READERS: dict[str, Callable[[str, object], Any]] = {
+    **dict.fromkeys(("id", "fingerprint", "run_id", "peak_phase", "allocator_settings"), _text),
+    **dict.fromkeys((*_PEAKS.values(), "gpu_total_bytes", "limit_bytes"), _size),
+    **dict.fromkeys(("oom", "complete"), read_flag),
+    **dict.fromkeys(("attempt", "rank"), _index),
+    "gpu_name": _gpu_name,
+    "recorded_at": _time,
+    "versions": _versions,
+    "largest_batch_shape": _shape,
+}

@@ -1,0 +1,143 @@
+"""`cumulus history`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cumulus.console import JsonFlag, print_json
+from cumulus.errors import CumulusError, InputError
+from cumulus.units import format_size
+from cumulus_predictor.commands import text
+from cumulus_predictor.commands.train import TrainFlag, train_in_background
+
+if TYPE_CHECKING:
+    from cumulus.vram.profile import Profile
+
+app = typer.Typer()
+
+Model = Annotated[str | None, typer.Option(metavar="TEXT", help="Only models with this in their name.")]
+Gpu = Annotated[str | None, typer.Option(metavar="TEXT", help="Only GPUs with this in their name.")]
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="The newest N. Text shows 20, and JSON all.")]
+
+_ROWS_SHOWN = 20
+_PROBLEMS_SHOWN = 10
+
+
+@app.callback(invoke_without_command=True)
+def history(
+    context: typer.Context, model: Model = None, gpu: Gpu = None, limit: Limit = None, json: JsonFlag = False
+) -> None:
+    """List, export and import the profiles that were measured on real GPUs.
+
+    \b
+    cumulus history --model llama
+    cumulus history export profiles.csv
+    cumulus history import profiles.csv
+    """
+    if context.invoked_subcommand is None:
+        list_profiles(model, gpu, limit, json)
+    elif model or gpu or limit or json:
+        raise CumulusError(f"Put the options after `{context.invoked_subcommand}`.")
+
+
+@app.command("list")
+def list_profiles(model: Model = None, gpu: Gpu = None, limit: Limit = None, json: JsonFlag = False) -> None:
+    """List profiles, the newest last."""
+    from cumulus_predictor.commands import exchange
+
+    profiles = _selected(model, gpu)
+    if json:
+        exchange.write_json(sys.stdout, profiles[-limit:] if limit else profiles)
+    elif not profiles:
+        print("No profiles. Jobs on real GPUs add them, and so do `cumulus profile` and `cumulus history import`.")
+    else:
+        shown = profiles[-(limit or _ROWS_SHOWN) :]
+        header = ("WHEN", "MODEL", "GPU", "BATCH", "ALLOCATED", "RESERVED", "DEVICE", "")
+        text.show(text.columns([header, *map(_cells, shown)], right=range(3, 7)))
+        if len(shown) < len(profiles):
+            print(f"The newest {len(shown):,} of {len(profiles):,}. --limit shows more.")
+
+
+@app.command()
+def export(
+    file: Annotated[Path | None, typer.Argument(help="A .csv, .json or .jsonl file. Default: standard output.")] = None,
+    model: Model = None,
+    gpu: Gpu = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write profiles in a form that `history import` reads. `predict --from` reads the CSV too."""
+    from cumulus_predictor.commands import exchange
+
+    profiles = _selected(model, gpu)
+    if file is None or file == Path("-"):
+        (exchange.write_json if json else exchange.write_table)(sys.stdout, profiles)
+        return
+    exchange.write_file(file, profiles)
+    if json:
+        print_json({"exported": len(profiles), "file": str(file)})
+    else:
+        print(f"Exported {text.counted(len(profiles), 'profile')} to {file}.")
+
+
+@app.command("import")
+def import_profiles(
+    file: Annotated[Path, typer.Argument(help="An export, or a table of workloads and their measured peaks.")],
+    skip_invalid: Annotated[
+        bool, typer.Option("--skip-invalid", help="Import the valid rows, if some are not.")
+    ] = False,
+    train: TrainFlag = True,
+    json: JsonFlag = False,
+) -> None:
+    """Add profiles that the history lacks. If a row is invalid, none is added."""
+    from cumulus.vram.history import History
+    from cumulus_predictor.commands import exchange
+
+    profiles, problems = exchange.read_file(file)
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        typer.echo(text.printable(problem), err=True)
+    if problems and not (skip_invalid and profiles):
+        fix = "Nothing was imported. Correct the file" + (", or pass --skip-invalid." if profiles else ".")
+        raise InputError("file", str(file), f"has {text.counted(len(problems), 'invalid row')}", fix)
+    if not profiles:
+        raise InputError("file", str(file), "holds no profiles", "Add one a row, under the header.")
+    history = History()
+    known = {profile.id for profile in history.profiles()}
+    new = {profile.id: profile for profile in profiles if profile.id not in known}
+    history.add(new.values())
+    if new and train:
+        train_in_background()
+    counts = {"imported": len(new), "already_known": len(profiles) - len(new), "invalid": len(problems)}
+    if json:
+        print_json(counts)
+    else:
+        rest = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count and name != "imported"]
+        print(f"{'; '.join(['Imported ' + text.counted(len(new), 'profile'), *rest])}.")
+
+
+def _selected(model: str | None, gpu: str | None) -> list["Profile"]:
+    from cumulus.vram.history import History
+
+    return [
+        profile
+        for profile in sorted(History().profiles(), key=lambda profile: profile.recorded_at)
+        if (model or "").lower() in _model(profile).lower() and (gpu or "").lower() in profile.gpu_name.lower()
+    ]
+
+
+def _model(profile: "Profile") -> str:
+    return str((profile.workload or {}).get("model", ""))
+
+
+def _cells(profile: "Profile") -> list[object]:
+    figures = (profile.allocated_bytes, profile.reserved_bytes, profile.device_bytes)
+    return [
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(profile.recorded_at)),
+        text.shortened(_model(profile)) or "-",
+        text.shortened(profile.gpu_name),
+        (profile.workload or {}).get("batch_size", "-"),
+        *("-" if size is None else format_size(size) for size in figures),
+        "out of memory" if profile.oom else "" if profile.complete else "cut short",
+    ]
