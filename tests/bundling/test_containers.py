@@ -148,7 +148,8 @@ def test_the_script_gets_its_arguments_variables_and_folders(cluster, image, tmp
         pathlib.Path("/artifacts/note").write_text("kept")
     """
     env = {"SECRET": AWKWARD, "DATA": str(data), "HOME": "/tmp"}
-    job_id = cluster.run(source, worker_image=image, args=[AWKWARD, ""], env=env, mounts=[f"{data}:ro"])
+    options = {"args": [AWKWARD, ""], "env": {**env, "PYTHONPATH": "/mine"}, "mounts": [f"{data}:ro"]}
+    job_id = cluster.run(source, worker_image=image, **options)
 
     facts = json.loads(cluster.client.get_results(job_id, file="facts.json").read_text())
     seen = facts.pop("env")
@@ -156,6 +157,7 @@ def test_the_script_gets_its_arguments_variables_and_folders(cluster, image, tmp
     expected = {**env, "HF_TOKEN": "inherited", "CUMULUS_ARTIFACTS": "/artifacts", "CUMULUS_JOB_ID": job_id}
     assert expected.items() <= seen.items()
     assert "ABOUT_THE_HOST" not in seen
+    assert [entry for entry in seen["PYTHONPATH"].split(":") if not entry.startswith("/opt/cumulus")] == ["/mine"]
     folder = cluster.client.folder(job_id)
     assert (folder.artifacts / "note").read_text() == "kept"
     assert not list(folder.attempt(1).rglob("container-*"))
@@ -230,7 +232,7 @@ def test_requirements_are_installed_inside_the_image(cluster, image, wheel):
     assert "gadget 3.1 True" in cluster.output(job_id)
 
 
-@under("podman")
+@under("podman", "docker")
 def test_a_missing_image_or_python_fails_the_job_with_the_cause(cluster, image):
     no_image = cluster.run("pass", "failed", worker_image="localhost/absent:1")
     assert "localhost/absent:1" in cluster.client.get_job(no_image).reason

@@ -126,6 +126,8 @@ class ContainerWorker(Worker):
         if self._gpu_ids and self._runtime not in APPTAINERS:
             del variables["CUDA_VISIBLE_DEVICES"]  # It is shown only its own GPUs, under new numbers.
         variables.pop("CUMULUS_HOME", None)
+        if "PYTHONPATH" in variables:
+            variables["PYTHONPATH"] = variables["PYTHONPATH"].removeprefix(str(STARTUP_FOLDER)).lstrip(os.pathsep)
         # The image's own home may not be ours to write, and what is downloaded there should last.
         defaults = {"HOME": str(self.cache / "home"), "USER": "cumulus"}
         variables = {**defaults, **variables, "CUMULUS_ARTIFACTS": "/artifacts"}
