@@ -31,11 +31,11 @@ class Event:
 
 
 class EventLog:
-    """Appends events. A failure to write is reported once, and never stops the training."""
+    """Appends events. A failure to write is reported once and never stops the training, or if `strict` is raised."""
 
-    def __init__(self, folder: RunFolder, *, attempt: int = 0, writer: str | None = None) -> None:
+    def __init__(self, folder: RunFolder, *, attempt: int = 0, writer: str | None = None, strict: bool = False) -> None:
         self._path = folder.events / f"{writer or uuid.uuid4().hex[:12]}.jsonl"
-        self._attempt = attempt
+        self._attempt, self._strict = attempt, strict
         self._warned = False
 
     def params(self, values: Mapping[str, object]) -> None:
@@ -67,6 +67,8 @@ class EventLog:
         try:
             append_lines(self._path, encode_record(record, FORMAT_VERSION))
         except OSError as error:
+            if self._strict:
+                raise
             if not self._warned:
                 self._warned = True
                 logger.warning("Cannot write to %s (%s), so MLflow will miss some events.", self._path, error)

@@ -88,8 +88,8 @@ class JobFolder(RunFolder):
     def log(self, rank: int = 0) -> Path:
         return self.logs / f"rank-{rank}.log"
 
-    def event_log(self, attempt: int = 0, writer: str = "scheduler") -> EventLog:
-        return EventLog(self, attempt=attempt, writer=writer)
+    def event_log(self, attempt: int = 0, writer: str = "scheduler", *, strict: bool = False) -> EventLog:
+        return EventLog(self, attempt=attempt, writer=writer, strict=strict)
 
     def save(self, job: Job, environment: Mapping[str, str]) -> None:
         write_record(self.path / "environment.json", {"variables": dict(environment)}, FORMAT_VERSION)

@@ -117,7 +117,7 @@ class Submission:
         destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
         destination.save_once(folder)
 
-        events = folder.event_log()
+        events = folder.event_log(strict=True)
         chosen = {name: value for name, value in asdict(job.spec).items() if value not in (None, [], {})}
         for group in ("model_architecture", "training_config"):
             chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})

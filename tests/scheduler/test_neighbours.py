@@ -80,6 +80,18 @@ def test_the_job_of_a_gpu_that_falls_off_the_bus_moves_to_another(cluster, drive
     cluster.dismiss(job_id)
 
 
+def test_a_crash_that_a_lost_gpu_caused_is_not_the_scripts_failure(cluster, driver, real_gpus):
+    driver.plug(24, 24)
+    source = """
+        import os
+        if os.environ["CUMULUS_ATTEMPT"] == "1":
+            print("lost", os.environ["CUMULUS_GPUS"][-1], file=open(os.environ["NVML_STAND_IN"], "a"))
+            raise RuntimeError("CUDA error: unspecified launch failure")
+    """
+
+    assert cluster.client.get_job(cluster.run(source)).attempt == 2
+
+
 def test_another_users_share_holds_even_while_their_daemon_is_down(cluster, colleague, tmp_path):
     theirs = colleague.occupy(vram_gb=16, name="secret-project", priority=1)
     colleague.daemon.stop()

@@ -18,6 +18,7 @@ from cumulus_scheduler.jobs import JobFolder
 from cumulus_scheduler.supervision import verdict
 from cumulus_scheduler.supervision.commands import Command, attempt_of, is_mps_running, job_environment, rank_commands
 from cumulus_scheduler.supervision.containers import worker_for
+from cumulus_scheduler.supervision.disk import Disk
 from cumulus_scheduler.supervision.limits import Limits
 from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants
 from cumulus_scheduler.supervision.records import AttemptFiles, Exit, Launch
@@ -46,6 +47,7 @@ class Supervisor:
         self._worker = worker_for(folder, self._job, launch)
         self._limits = Limits(self._job, launch, self._worker.processes)
         self._service = ServiceWatch(self._files, self._job.spec.service_port, self._worker.processes)
+        self._disk = Disk(folder.path)
         self._log_starts: dict[int, int] = {}
 
     def run(self) -> Exit | None:
@@ -65,6 +67,7 @@ class Supervisor:
             exit = Exit("failed", f"could not start: {error}")
         finally:
             kill_descendants()
+        exit = self._disk.explain(exit)
         self._record_profile(exit)
         destination = Destination.load(self._folder)
         exit = replace(
@@ -73,7 +76,7 @@ class Supervisor:
             seconds=time.monotonic() - started,
             share_bytes=self._launch.share_bytes,
         )
-        self._files.write_exit(exit)
+        self._disk.insist(lambda: self._files.write_exit(exit))
         return exit
 
     def _prepare_and_run(self) -> Exit:
@@ -136,6 +139,7 @@ class Supervisor:
                 cause = self._limits.breach() if next_check else None
                 next_check = now + _CHECK_SECONDS
                 self._service.look()
+                self._disk.look()
             if cause is not None and deadline is None:
                 deadline = now + self._job.grace_seconds
                 for process in processes.values():

@@ -6,13 +6,14 @@ import sqlite3
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from cumulus.errors import CumulusError
 from cumulus.home import Home
 from cumulus.processes import start_detached
 from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
-from cumulus_scheduler.backends.local.queue import Queue, decode_request
+from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share
 from cumulus_scheduler.jobs import JobFolder
 from cumulus_scheduler.learning import learn_from
 from cumulus_scheduler.lifecycle import Step, next_step
@@ -20,6 +21,7 @@ from cumulus_scheduler.placement.records import Share
 from cumulus_scheduler.supervision.process_tree import kill_strays
 from cumulus_scheduler.supervision.records import AttemptFiles, Exit, ExitKind, Launch, read_exits
 
+GPU_GONE = "its GPU is gone"
 HELD_REASON = "Held. `cumulus release` lets it run."
 
 logger = logging.getLogger("cumulus")
@@ -66,13 +68,13 @@ class Attempts:
         finally:
             os.close(reservation)
 
-    def settle(self, largest_gpu_bytes: int) -> None:
+    def settle(self, gpus: list[GpuState]) -> None:
         """Move on every job whose attempt is over, whichever daemon started it."""
         for row in self._queue.running_rows():
             folder = JobFolder.of(self._home, row["job_id"])
             if self._is_over(folder, row["attempt"]):
                 self._supervisors.pop(row["job_id"], None)
-                self._move_on(folder, self._next_step(folder, row, largest_gpu_bytes))
+                self._move_on(folder, self._next_step(folder, row, gpus))
 
     def _is_overbooked(self, share: Share, gpus: list[GpuState]) -> bool:
         free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus}
@@ -121,18 +123,22 @@ class Attempts:
             with suppress(CumulusError):
                 if files.exit() is not None:
                     return True
-            files.write_exit(Exit("lost", "lost its supervisor, to a kill or a reboot"))
+            files.write_exit(Exit("lost", "lost its supervisor, to a kill, a reboot or a full disk"))
             return True
         finally:
             files.lock.release()
 
-    def _next_step(self, folder: JobFolder, row: sqlite3.Row, largest_gpu_bytes: int) -> tuple[Step, int | None]:
+    def _next_step(self, folder: JobFolder, row: sqlite3.Row, gpus: list[GpuState]) -> tuple[Step, int | None]:
         request = decode_request(row["request"])
         try:
             job, exits = folder.job(), read_exits(folder, row["attempt"])
         except CumulusError as error:
             return Step("failed", str(error), request), None
         learn_from(self._home, folder, job, row["attempt"])
+        if exits[-1].kind == "failed" and set(decode_share(row["share"]).gpu_ids) - {gpu.id for gpu in gpus}:
+            exits[-1] = replace(exits[-1], kind="lost", message=f"{exits[-1].message}; {GPU_GONE}")
+            AttemptFiles(folder, row["attempt"]).write_exit(exits[-1])
+        largest_gpu_bytes = max((gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus), default=0)
         return next_step(job, request, exits, largest_gpu_bytes=largest_gpu_bytes), exits[-1].exit_code
 
     def _move_on(self, folder: JobFolder, ending: tuple[Step, int | None]) -> None:
@@ -155,7 +161,7 @@ class Attempts:
             else:
                 self._queue.end(folder.run_id, step.status, step.message, exit_code)
             # Inside the transaction: an event may then be written twice, but is never missing.
-            events = folder.event_log(row["attempt"])
+            events = folder.event_log(row["attempt"], strict=True)
             events.status(step.status, step.message)
             if step.status == "preempted":
                 events.status("pending", "requeued")

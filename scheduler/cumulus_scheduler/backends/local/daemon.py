@@ -15,7 +15,7 @@ from cumulus.files import replacing
 from cumulus.home import Home
 from cumulus.preemption import PreemptionFlag
 from cumulus.tracking import outbox
-from cumulus_scheduler.backends.local.attempts import Attempts, mark_stopping, send_stops
+from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts, mark_stopping, send_stops
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.queue import Queue
@@ -25,7 +25,6 @@ from cumulus_scheduler.settings import Settings
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
-_GONE = "its GPU is gone"
 
 logger = logging.getLogger("cumulus")
 
@@ -46,12 +45,12 @@ class Daemon:
         self._reload_settings()
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
         gpus = machine.gpus()
-        self._attempts.settle(max((gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus), default=0))
+        self._attempts.settle(gpus)
         closed = self._closed_gpus(gpus)
         running = self._queue.running()
         for job in running:
             causes = [closed[gpu_id] for gpu_id in job.shares[0].gpu_ids if gpu_id in closed]
-            if causes and (job.preemptible or _GONE in causes) and not job.stopping:
+            if causes and (job.preemptible or GPU_GONE in causes) and not job.stopping:
                 self._evict(job.job_id, f"Evicted: {causes[0]}")
 
         waiting, kept_back = self._queue.waiting()
@@ -101,7 +100,7 @@ class Daemon:
                     closed[gpu_id] = "the GPU's owner is using it"
         present = {gpu.id for gpu in gpus}
         for job in self._queue.running():
-            closed.update({gpu_id: _GONE for gpu_id in job.shares[0].gpu_ids if gpu_id not in present})
+            closed.update({gpu_id: GPU_GONE for gpu_id in job.shares[0].gpu_ids if gpu_id not in present})
         return closed
 
     def _settings_changed_at(self) -> int | None:

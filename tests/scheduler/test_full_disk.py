@@ -1,0 +1,30 @@
+import errno
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from cumulus_scheduler.supervision.disk import Disk
+from cumulus_scheduler.supervision.records import Exit
+
+
+def test_only_a_failure_soon_after_a_full_disk_is_put_down_to_it(tmp_path, monkeypatch):
+    disk, failure, success = Disk(tmp_path), Exit("failed", "exited with status 120"), Exit("succeeded", "finished")
+    assert disk.explain(failure) == failure
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**30, free=0))
+        disk.look()
+
+    assert disk.explain(failure) == Exit("lost", "exited with status 120 (its disk was full)")
+    assert disk.explain(success) == success
+
+
+def test_a_record_waits_for_room_but_not_for_a_permission(tmp_path):
+    errors = [OSError(errno.EACCES, "denied"), OSError(errno.ENOSPC, "full")]
+
+    def write():
+        raise errors.pop()
+
+    with pytest.raises(PermissionError):
+        Disk(tmp_path).insist(write)
