@@ -13,6 +13,9 @@ from lightning_cumulus.signals import StopFlag
 
 _SHORT_VALIDATION_SECONDS = 2.0
 _LEAST_VALIDATION_PER_COPY = 10
+_SECONDS_BETWEEN_VOTES = 0.5
+_MOST_STEPS_BETWEEN_VOTES = 16
+_STEPS_TO_EARN_A_SKIP = 8
 
 
 class Stopped(BaseException):
@@ -23,6 +26,27 @@ class Stopped(BaseException):
         self.number = number
         self.step = step
         """None if the last save failed."""
+
+
+class _Pace:
+    """A vote is a collective, which a short step would feel. So once steps have proved short, not each has one."""
+
+    def __init__(self) -> None:
+        self.agreed_steps = 1
+        self._steps = self._voted_step = 0
+        self._voted_time = time.monotonic()
+
+    def count_step(self) -> bool:
+        """Whether a vote is due."""
+        self._steps += 1
+        return self._steps - self._voted_step >= self.agreed_steps
+
+    def propose(self) -> int:
+        """At a vote: how many steps this rank would let pass until the next."""
+        now = time.monotonic()
+        fitting = _SECONDS_BETWEEN_VOTES * (self._steps - self._voted_step) / max(now - self._voted_time, 1e-9)
+        self._voted_step, self._voted_time = self._steps, now
+        return int(min(fitting, self._steps // _STEPS_TO_EARN_A_SKIP, _MOST_STEPS_BETWEEN_VOTES))
 
 
 class Saving:
@@ -41,6 +65,7 @@ class Saving:
         self._saved_place: object = None
         self._saved_step = self._seen_step = self._trainer.global_step
         self._saved_time = time.monotonic()
+        self._pace = _Pace()
         self._just_voted = False
         self._held: Draft | None = None
         self._validation_started = 0.0
@@ -63,25 +88,29 @@ class Saving:
         step, self._seen_step = self._trainer.global_step, self._trainer.global_step
         if not self._just_voted:
             return
-        options = self._options
+        options, every = self._options, self._options.every_n_steps
+        is_step = every is not None and step // every > self._saved_step // every
+        if self._ranks.size > 1 and not (self._pace.count_step() or is_step or self._internals.may_leave_training()):
+            return
         elapsed = time.monotonic() - self._saved_time
         long_enough = max(_SHORT_VALIDATION_SECONDS, _LEAST_VALIDATION_PER_COPY * self.writer.copy_seconds)
-        number, is_time, is_busy, hold = self._ranks.largest(
+        number, is_time, is_busy, hold, steps = self._ranks.largest(
             self._flag.received or 0,
             options.every_seconds is not None and elapsed >= options.every_seconds,
             self.writer.is_busy,
             self._validation_seconds > long_enough and self._internals.will_validate(),
+            -self._pace.propose(),
         )
+        self._pace.agreed_steps = -steps
         if self._saved_place == self._place("after_batch"):
             self._may_leave_validation = True
             if number:
                 self._stop(number, "after_batch")
             return
         pinned = self._trainer.current_epoch in options.keep_epochs and self._internals.is_epoch_trained
-        every = options.every_n_steps
         if number:
             self._stop(number, "after_batch", pinned)
-        if pinned or (is_time and not is_busy) or (every is not None and step // every > self._saved_step // every):
+        if pinned or is_step or (is_time and not is_busy):
             self.writer.write_later(self.writer.copy(self._draft("after_batch", pinned)))
             self.is_saved_at("after_batch")
             self._may_leave_validation = True

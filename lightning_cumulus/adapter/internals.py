@@ -154,6 +154,10 @@ class Internals:
     def will_validate(self) -> bool:
         return bool(self._epoch._should_check_val_fx(self._fit._data_fetcher))
 
+    def may_leave_training(self) -> bool:
+        """Whether a validation or the end of the epoch may follow this batch. All ranks say the same."""
+        return self.trainer._val_check_time_interval is not None or self.is_epoch_trained or self.will_validate()
+
     def move_to_batch(self, count: int) -> None:
         progress = self._epoch.batch_progress
         progress.current.increment_by(count - progress.current.ready)

@@ -34,6 +34,10 @@ class Runs:
         folders = [RunFolder(path.parent) for path in Home.locate().runs.glob("*/events")]
         return [event for folder in folders for event in read_events(folder) if event.kind == kind]
 
+    def saved_steps(self):
+        notes = [event.fields["message"].split() for event in self.events("note")]
+        return [int(words[2]) for words in notes if words[0] == "saved"]
+
     def stores(self):
         return [CheckpointStore(str(path)) for path in sorted(Home.locate().checkpoints.glob("*/*/fit"))]
 

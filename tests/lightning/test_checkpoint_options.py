@@ -17,11 +17,6 @@ from lightning_cumulus.checkpoints.background import Background
 from lightning_cumulus.checkpoints.left_out import fingerprint
 
 
-def saved_steps(runs):
-    notes = [event.fields["message"].split() for event in runs.events("note")]
-    return [int(words[2]) for words in notes if words[0] == "saved"]
-
-
 def same_weights(first, second):
     first, second = first.state_dict(), second.state_dict()
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
@@ -52,7 +47,7 @@ def bucket(monkeypatch):
 
 def test_the_last_few_and_the_listed_epochs_are_kept_and_load_from_checkpoint(runs):
     assert runs.here({"cumulus": {"every_n_steps": 4, "keep_last": 3, "keep_epochs": [0]}}) == 0
-    assert saved_steps(runs) == [4, 6, 8, 12, 16, 18]
+    assert runs.saved_steps() == [4, 6, 8, 12, 16, 18]
     assert [item.metadata["step"] for item in runs.stores()[0].committed()] == [18, 16, 12, 6]
     (callback,) = (item for item in runs.trainer.callbacks if isinstance(item, CumulusCallback))
     assert same_weights(toy.Model.load_from_checkpoint(callback.last_checkpoint), runs.trainer.lightning_module)
@@ -74,7 +69,7 @@ def test_saving_by_time(runs, monkeypatch):
     clock = Clock()
     monkeypatch.setattr("lightning_cumulus.saving.time", clock)
     assert runs.execute(lambda: toy.fit({}, [clock, CumulusCallback()])) == 0
-    assert saved_steps(runs) == [5, 10, 15, 18]
+    assert runs.saved_steps() == [5, 10, 15, 18]
 
 
 def test_training_goes_on_during_a_write_and_does_not_leak_into_it(runs, monkeypatch):

@@ -1,5 +1,7 @@
 """A preempted run sees what the same run sees without Cumulus: each batch once, and the same weights at the end."""
 
+import os
+import random
 import signal
 
 import pytest
@@ -15,6 +17,41 @@ def test_a_run_preempted_many_times_equals_one_without_the_callback(runs, config
     assert runs.trace() == expected  # The attempts append to one trace, so a restart from scratch would show.
     assert caplog.text.count("Resuming at") == len(PLACES)
     assert "not exact" not in caplog.text
+
+
+def draw_config(generator):
+    trainers = [
+        *({"accumulate_grad_batches": 2}, {"accumulate_grad_batches": 4}, {"val_check_interval": 2}),
+        *({"check_val_every_n_epoch": 2}, {"limit_train_batches": 5}, {"limit_val_batches": 2}, {"max_steps": 7}),
+        *({"reload_dataloaders_every_n_epochs": 1}, {"num_sanity_val_steps": 0}, {"gradient_clip_val": 0.1}),
+        *({"enable_progress_bar": True}, {"precision": "bf16-true"}, {"enable_model_summary": True}),
+    ]
+    kinds = ["shuffled", "generator", "in_place", "lazy", "own_generator", "min_size", "max_size_cycle", "stream"]
+    workers = generator.choice([0, 0, 1, 2])
+    return {
+        "data": generator.choice(kinds),
+        "workers": workers,
+        "persistent": bool(workers) and generator.random() < 0.5,
+        "batch_norm": generator.random() < 0.5,
+        "callbacks": generator.sample(["averaging", "by_steps"], generator.randrange(3)),
+        "cumulus": generator.choice([{}, {"every_n_steps": 1}, {"every_n_steps": 3, "keep_epochs": [0, 1]}]),
+        "trainer": {name: value for part in generator.sample(trainers, 3) for name, value in part.items()},
+    }
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_CASES", "8"))))
+def test_any_mix_of_settings_resumes_exactly_from_any_place(runs, seed):
+    generator = random.Random(seed)
+    config = draw_config(generator)
+    expected = runs.uninterrupted(config)
+    places = [f"train {line[1]} {line[2]}" for line in expected if line[0] == "train"]
+    places += [f"validation {line[1]} 0" for line in expected if line[0] == "validation"]
+    places += [f"epoch_end {line[1]}" for line in expected if line[0] == "epoch_end"]
+    statuses = []
+    while 0 not in statuses:
+        statuses.append(runs.here(config, stop_at=generator.choice(places) if len(statuses) < 4 else None))
+    assert set(statuses[:-1]) == {75}
+    assert runs.trace() == expected, config
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,14 @@ def test_three_ranks_stop_together_and_resume_to_the_same_bits(runs):
         assert runs.trace(rank=rank) == runs.trace("stock", rank)
 
 
+def test_ranks_that_vote_only_now_and_then_stop_together_and_soon(runs):
+    config = changed({**SMALL, "samples": 1200, "cumulus": {"every_n_steps": 50}}, max_epochs=1)
+    runs.ranks(2, config, stop_at="train 0 101", STOP_RANKS="1", expect=75)
+    assert runs.batches(rank=0) == runs.batches(rank=1)
+    assert 101 < len(runs.batches()) <= 101 + 16
+    assert runs.saved_steps() == [50, 100, len(runs.batches())]
+
+
 def test_a_signal_to_every_ranks_group_spares_their_workers(runs):
     config = changed({**SMALL, "workers": 1, "persistent": True}, accumulate_grad_batches=2)
     runs.ranks(2, config, "stock", STOCK=1)
@@ -51,7 +59,7 @@ def test_the_strategy_takes_its_ranks_from_the_launcher_and_resumes_on_fewer(run
     assert sorted(seen) == list(range(48))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork", "ddp_spawn"])
 def test_a_signal_to_the_launching_process_ends_in_exit_status_75(runs, strategy):
     config = changed(SMALL, strategy=strategy)
     process = runs.start(config, stop_at="train 1 1", STOP_RANKS="1", SIGNAL="wait", GLOO_SOCKET_IFNAME="lo")

@@ -140,6 +140,7 @@ class Model(pl.LightningModule):
         self.blocks = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(2))
         self.head = torch.nn.Linear(width, 3)
         self.register_buffer("temperature", torch.ones(()))
+        self.epoch_weight = 1
         self.body.requires_grad_(not config.get("frozen"))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
         scores = (torchmetrics.Precision, torchmetrics.Recall)
@@ -268,10 +269,16 @@ def make_trainer(config, protection=None):
         "accumulation": lambda: callbacks.GradientAccumulationScheduler({0: 2, 1: 3}),
         "early_stopping": lambda: callbacks.EarlyStopping("val_loss", patience=2),
         "best": lambda: callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2),
+        "by_steps": lambda: callbacks.ModelCheckpoint("by_steps", every_n_train_steps=5, save_last=True),
+        "swa": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1),
+        "tqdm": callbacks.TQDMProgressBar,
         "averaging": lambda: callbacks.EMAWeightAveraging(decay=0.5),
     }
     options = {"max_epochs": 3, "accelerator": "cpu", "logger": False, "enable_progress_bar": False}
-    options |= {"enable_checkpointing": "best" in config.get("callbacks", ()), "enable_model_summary": False}
+    options |= {
+        "enable_checkpointing": bool({"best", "by_steps"} & {*config.get("callbacks", ())}),
+        "enable_model_summary": False,
+    }
     if config.get("scaler"):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=4)
         options["plugins"] = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
@@ -292,7 +299,7 @@ def fit(config, protection=None):
     if os.environ.get("OTHER_BASE"):
         torch.nn.init.ones_(model.body[0].weight)
     trainer.fit(model, Data(config), ckpt_path=os.environ.get("CKPT_PATH"))
-    best = sorted(Path(path).name for path in getattr(trainer.checkpoint_callback, "best_k_models", ()))
+    best = sorted(Path(path).name for item in trainer.callbacks for path in getattr(item, "best_k_models", ()))
     if config.get("then_validate"):
         trainer.validate(model, Data(config), ckpt_path="best", verbose=False)
     Witness().write(trainer, "end", trainer.global_step, checksum(model.state_dict().values()), best)
