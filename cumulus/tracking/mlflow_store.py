@@ -62,7 +62,7 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     if experiment is None:
         # With no server to hold artifacts, MLflow would put them under the working folder.
         location = None if is_served(client.tracking_uri) else home.mlflow_artifacts.as_uri()
-        return str(client.create_experiment(name, location))
+        return str(client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"}))
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)  # Its name stays taken, so there is no other way in.
     return str(experiment.experiment_id)

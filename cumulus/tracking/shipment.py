@@ -1,8 +1,10 @@
 """Bringing one MLflow run up to date with one run folder."""
 
+import getpass
 import hashlib
 import re
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +15,7 @@ from mlflow.entities import Metric, Param, RunTag
 from cumulus.files import PARTIAL_SUFFIX, read_record, write_record
 from cumulus.home import Home
 from cumulus.run_folder import RunFolder
+from cumulus.tracking.description import MOST_MOMENTS, describe, moment
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import Cursor, Event, read_events
 from cumulus.tracking.mlflow_store import experiment_id
@@ -24,8 +27,10 @@ RUN_TAG = "cumulus.run_id"
 LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
 """Scripts keep whole checkpoints in their artifacts folder, and MLflow would hold a second copy of each."""
 
+_DESCRIPTION_TAG = "mlflow.note.content"
+_OURS_FROM_HERE = "[//]: # (Cumulus rewrites what follows. Your own notes can go above.)"
 _METRICS_PER_BATCH = 5000
-_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_LONGEST_KEY, _LONGEST_VALUE, _LONGEST_TAG = 250, 6000, 8000
 _MLFLOW_STATUS = {
     "pending": "SCHEDULED",
     "running": "RUNNING",
@@ -47,6 +52,8 @@ class _Progress:
     last_steps: dict[str, list[int]] = field(default_factory=dict)
     """For each metric, the attempt and step of its last point."""
     peaks: dict[str, float] = field(default_factory=dict)
+    """The predicted and the measured VRAM."""
+    moments: list[str] = field(default_factory=list)
     files: dict[str, list[int]] = field(default_factory=dict)
     """The size and modification time of each file sent."""
     announced: list[str] = field(default_factory=list)
@@ -80,8 +87,10 @@ class Shipment:
 
     def send(self) -> None:
         self._run_id = self._find_run()
-        if self._client.get_run(self._run_id).info.lifecycle_stage == "deleted":
+        run = self._client.get_run(self._run_id)
+        if run.info.lifecycle_stage == "deleted":
             return  # The user does not want it, and MLflow would refuse every write.
+        self._own_words = run.data.tags.get(_DESCRIPTION_TAG, "").partition(_OURS_FROM_HERE)[0].rstrip()
         for event in read_events(self._folder, self._progress.cursor):
             self._take(event)
             if len(self._metrics) >= _METRICS_PER_BATCH:
@@ -98,7 +107,7 @@ class Shipment:
                 experiment,
                 start_time=_milliseconds(first) if first else None,
                 run_name=self._text(self._destination.name),
-                tags={RUN_TAG: self._folder.run_id},
+                tags={RUN_TAG: self._folder.run_id, **_user_tag()},
             )
             self._progress.params = {key: _digest(value) for key, value in run.data.params.items()}
             self._progress.mlflow_run_id = run.info.run_id
@@ -107,6 +116,9 @@ class Shipment:
 
     def _take(self, event: Event) -> None:
         fields = event.fields
+        if event.kind in ("status", "note"):
+            self._progress.moments.append(moment(event, self._text(fields["message"])))
+            del self._progress.moments[:-MOST_MOMENTS]
         if event.kind == "metrics":
             self._take_metrics(event)
         elif event.kind == "params":
@@ -128,6 +140,8 @@ class Shipment:
         step = event.fields["step"]
         for name, value in event.fields["values"].items():
             key = self._key(name)
+            if key.startswith("vram/predicted_"):
+                self._progress.peaks[key] = value
             attempt, last_step = self._progress.last_steps.get(key, (event.attempt, step))
             # An attempt that resumes from a periodic checkpoint redoes steps that the curve has already.
             if event.attempt == attempt or step > last_step or step == last_step == 0:
@@ -156,6 +170,9 @@ class Shipment:
                 self._metrics.append(Metric(key, gib, _milliseconds(event), 0))
 
     def _flush(self) -> None:
+        parts = [self._own_words, _OURS_FROM_HERE, describe(self._progress.peaks, self._progress.moments)]
+        if len(description := "\n\n".join(filter(None, parts))) <= _LONGEST_TAG:
+            self._tags[_DESCRIPTION_TAG] = description
         params = [Param(key, value) for key, value in self._params.items()]
         tags = [RunTag(key, value) for key, value in self._tags.items()]
         self._client.log_batch(self._run_id, self._metrics, params, tags)
@@ -219,6 +236,12 @@ def _files_under(path: Path) -> list[Path]:
     """Links are left out: they could send MLflow any file of the user's."""
     found = [path, *sorted(path.rglob("*"))] if path.is_dir() else [path]
     return [file for file in found if file.is_file() and not file.is_symlink() and file.suffix != PARTIAL_SUFFIX]
+
+
+def _user_tag() -> dict[str, str]:
+    with suppress(KeyError, OSError):  # In a container, the user may have no name.
+        return {"mlflow.user": getpass.getuser()}
+    return {}
 
 
 def _milliseconds(event: Event) -> int:

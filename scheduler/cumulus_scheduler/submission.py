@@ -128,7 +128,7 @@ class Submission:
         events.params({name: destination.redact(str(value)) for name, value in params.items()})
         tags = {"cumulus.sizing": job.sizing, "mlflow.source.name": str(job.spec.script)}
         if job.simulated:
-            tags["cumulus.simulated"] = "GPUs are simulated: the job ran on the CPU, and no VRAM was measured"
+            tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
         if job.array_id:
             tags["cumulus.array"] = job.array_id
         events.tags(tags)

@@ -142,3 +142,21 @@ def test_a_run_outlives_a_dead_server_and_arrives_when_it_is_back(home, warm, tm
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
     until(lambda: not outbox.shipper_lock(home).is_held(), "the shipper to end by itself")
+
+
+def test_the_description_compares_memory_and_keeps_the_users_own_words(home, folder):
+    log = EventLog(folder)
+    log.metrics({"vram/predicted_device_gib": 4.5})
+    ship(home, folder)
+    client, (run,) = runs(home)
+    client.set_tag(run.info.run_id, "mlflow.note.content", "My best run.\n" + run.data.tags["mlflow.note.content"])
+
+    log.profile(Profile(gpu_name="NVIDIA L4", device_bytes=4 * GIB))
+    log.status("failed", "bad\n# heading hf_secret_token")
+    ship(home, folder)
+
+    lines = client.get_run(run.info.run_id).data.tags["mlflow.note.content"].splitlines()
+    assert lines[0] == "My best run."
+    assert [line for line in lines if "device" in line] == ["| device | 4.50 GiB | 4.00 GiB |"]
+    assert lines[-1].startswith("    ")
+    assert lines[-1].endswith("failed     bad # heading [hidden]")

@@ -23,7 +23,8 @@ def ui(
     from cumulus.tracking import mlflow_store, outbox
     from cumulus.tracking.destination import Destination
 
-    uri = Destination.from_environment(os.environ, name="").uri
+    destination = Destination.from_environment(os.environ, name="")
+    uri = destination.uri
     if uri and mlflow_store.is_served(uri):
         print("Runs go to the MLflow server in MLFLOW_TRACKING_URI. Open that address in a browser.")
         return
@@ -36,12 +37,15 @@ def ui(
     mlflow_store.configure()
     uri = uri or mlflow_store.default_uri(home)
     outbox.start_shipper(home)
-    print(f"MLflow will be at http://{host}:{port} in a few seconds. Ctrl-C stops it.", flush=True)
+    experiment = mlflow_store.experiment_id(mlflow_store.open_client(home, uri), home, destination.experiment)
+    # Left to itself, the UI opens on its pages for language-model applications, which list no training runs.
+    page = f"http://{host}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+    print(f"In a few seconds the runs will be at {page}\nCtrl-C stops the server.", flush=True)
     # With MLflow's defaults the UI alone is 11 processes and over 2 GB.
-    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     os.chdir(home.root)
     stores = ["--backend-store-uri", uri, "--artifacts-destination", str(home.mlflow_artifacts)]
-    options = [*stores, "--host", host, "--port", str(port), "--workers", "1"]
+    options = [*stores, "--host", host, "--port", str(port), "--workers", "1", "--uvicorn-opts=--no-access-log"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
 
 
