@@ -42,6 +42,10 @@ class Backend(Protocol):
 
 
 def open_backend(home: Home, settings: Settings) -> Backend:
+    if settings.backend == "slurm":
+        from cumulus_scheduler.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend(home, settings)
     from cumulus_scheduler.backends.local.backend import LocalBackend
 
     return LocalBackend(home, settings)

@@ -1,0 +1,122 @@
+"""What the login node does for a job, because compute nodes are often offline and homes have quotas."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+from cumulus.errors import CumulusError, InputError
+from cumulus.home import Home
+from cumulus.locks import ProcessLock
+from cumulus.processes import absolute_search_path, outside_job
+from cumulus_scheduler.backends.slurm.ledger import Plan
+from cumulus_scheduler.bundling.images import APPTAINERS
+from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.slurm_options import SlurmSettings
+from cumulus_scheduler.supervision.commands import Command
+from cumulus_scheduler.supervision.containers import ContainerWorker, Worker
+from cumulus_scheduler.supervision.records import AttemptFiles, Launch
+
+# The other SLURM_ variables describe an allocation that the submitter is in.
+_CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+def plan_for(home: Home, settings: SlurmSettings) -> Plan:
+    environment = {
+        name: value
+        for name, value in outside_job().items()
+        if name in _CLIENT_VARIABLES or not name.startswith(("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES"))
+    }
+    if "PYTHONPATH" in environment:
+        environment["PYTHONPATH"] = absolute_search_path(environment["PYTHONPATH"])
+    ours = SlurmSettings(**{item.name: getattr(settings, item.name) for item in fields(SlurmSettings)})
+    return Plan(settings=ours, environment={**environment, "CUMULUS_HOME": str(home.root)})
+
+
+def move_to_scratch(home: Home, settings: SlurmSettings) -> None:
+    """Make the home's job folders and its cache links into `slurm_scratch`. A folder that is in use stays."""
+    for link, target in _scratch_links(home, settings):
+        with suppress(OSError):  # `check_scratch` says what is wrong, and old jobs can be seen meanwhile.
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            target.mkdir(mode=0o700, exist_ok=True)
+            if home.create() and link.is_dir() and not link.is_symlink():
+                link.rmdir()
+            link.symlink_to(target)
+
+
+def check_scratch(home: Home, settings: SlurmSettings) -> None:
+    for link, target in _scratch_links(home, settings)[:1]:
+        if not os.access(target, os.W_OK):
+            raise InputError("slurm_scratch", settings.slurm_scratch, "cannot be written", "Choose a folder that can.")
+        if link.resolve() != target.resolve():
+            problem = f"is not where the earlier jobs are, which is {link.resolve()}"
+            fix = f"Once they have ended, move their folders to {target} and remove {link}."
+            raise InputError("slurm_scratch", settings.slurm_scratch, problem, fix)
+
+
+def prepare(home: Home, folder: JobFolder, job: Job, plan: Plan) -> Plan:
+    """Fetch the image and install the requirements. What the tools print goes to standard error."""
+    if job.container_runtime in APPTAINERS and "://" in (job.spec.worker_image or ""):
+        plan = replace(plan, image=str(_fetch_image(home, job)))
+    if not job.spec.requirements:
+        return plan
+    job = replace(as_prepared(job, plan), simulated=True)  # A login node has no GPU to give a container.
+    worker = ContainerWorker(folder, job, Launch(attempt=0)) if job.spec.worker_image else Worker(job)
+    result = AttemptFiles(folder, 0).path / "python.txt"
+    for needed in (result.parent, folder.artifacts):
+        needed.mkdir(parents=True, exist_ok=True)
+    arguments = [str(worker.cache), str(result), "--", *job.spec.requirements]
+    argv = [worker.python, "-m", "cumulus_scheduler.bundling.requirements", *arguments]
+    with worker:
+        command = worker.wrap(Command(argv, folder.environment()), result.parent)
+        _run(command, result.parent, "The job's requirements could not be installed")
+    # In a container the supervisor looks the environment up again, and finds it in the cache.
+    return plan if job.spec.worker_image else replace(plan, python=result.read_text().strip())
+
+
+def as_prepared(job: Job, plan: Plan) -> Job:
+    if plan.python:
+        job = replace(job, python=plan.python, spec=replace(job.spec, requirements=[]))
+    return replace(job, spec=replace(job.spec, worker_image=plan.image)) if plan.image else job
+
+
+def _scratch_links(home: Home, settings: SlurmSettings) -> list[tuple[Path, Path]]:
+    if not settings.slurm_scratch:
+        return []
+    scratch = Path(os.path.expandvars(settings.slurm_scratch)).expanduser()
+    if "$" in str(scratch) or not scratch.is_absolute():
+        raise InputError("slurm_scratch", settings.slurm_scratch, "names a variable that is not set", "Write it out.")
+    return [(link, scratch / link.name) for link in (home.jobs, home.cache)]
+
+
+def _fetch_image(home: Home, job: Job) -> Path:
+    source = str(job.spec.worker_image)
+    image = home.cache.resolve() / "images" / f"{hashlib.sha256(source.encode()).hexdigest()[:20]}.sif"
+    with ProcessLock(image.with_suffix(".lock")):
+        if not image.exists():
+            partial = image.with_suffix(".partial")
+            command = Command([str(job.container_runtime), "build", "--force", str(partial), source], dict(os.environ))
+            _run(command, Path.cwd(), f"The image {source} could not be fetched")
+            partial.replace(image)
+    return image
+
+
+def _run(command: Command, folder: Path, failure: str) -> None:
+    lines = []
+    with subprocess.Popen(
+        command.argv,
+        env=command.environment,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    ) as process:
+        for line in process.stdout or ():
+            sys.stderr.write(line)
+            lines.append(line)
+    if process.returncode:
+        raise CumulusError(f"{failure}: {''.join(lines[-5:]).strip()}")
