@@ -130,9 +130,9 @@ class Demand:
             worth += self._compute_share * (self._tables[start + usable] - worth)
         return worth
 
-    def scattered(self, idle: Floats, cpu: Amounts, ram: Amounts) -> Floats:
-        """How many of each node's idle GPUs the jobs that need several cannot use, weighed by their demand."""
-        scattered: Floats = idle * float(self._gang_weights.sum())
+    def scattered(self, cards: Floats, idle: Floats, cpu: Amounts, ram: Amounts) -> Floats:
+        """How many of each node's free cards the jobs that need several GPUs cannot use, weighed by their demand."""
+        scattered: Floats = cards * float(self._gang_weights.sum())
         if len(self._gang_weights):
             several = np.flatnonzero(idle > 1)
             gpus, each_cpu, each_ram = self._gang_shapes

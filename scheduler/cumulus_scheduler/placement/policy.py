@@ -18,7 +18,7 @@ _UNWANTED = 1.0
 _STRANDED = 0.5
 """The node is left with too little CPU or RAM for its free GPUs."""
 _SCATTERED = 0.25
-"""Idle GPUs are left in groups too small for the jobs that need several."""
+"""What is free is left in groups too small for the jobs that need several GPUs."""
 _SCARCE = 0.1
 """The job takes a type of GPU that others depend on."""
 _OPENED = 0.1
@@ -99,4 +99,4 @@ def _waste(demand: Demand, cards: Floats, idle: Floats, cpu: Amounts, ram: Amoun
         if need:
             stranded = np.maximum(stranded, need.stranded(cards, free))
             shut_out = np.maximum(shut_out, need.shut_out(free))
-    return _STRANDED * (stranded + cards * shut_out) + _SCATTERED * demand.scattered(idle, cpu, ram)
+    return _STRANDED * (stranded + cards * shut_out) + _SCATTERED * demand.scattered(cards, idle, cpu, ram)
