@@ -1,5 +1,6 @@
 """What all commands share: `--json`, and errors without tracebacks. Code that runs in a job never imports this."""
 
+import io
 import json
 import sys
 from typing import Annotated
@@ -19,6 +20,8 @@ def print_json(value: object) -> None:
 
 def run_app(app: typer.Typer) -> None:
     """Run a command line. Expected failures end as one message on standard error and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="replace")  # Bars and users' names need not fit the terminal's encoding.
     try:
         app(prog_name="cumulus")
     except (CumulusError, OSError) as error:

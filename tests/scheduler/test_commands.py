@@ -95,6 +95,13 @@ def test_what_a_job_says_is_never_markup_or_a_terminal_code(cluster):
         assert "\x1b" not in text
 
 
+def test_any_name_is_taken_and_an_ascii_terminal_shows_what_it_can(cluster, monkeypatch):
+    cluster.run("", name="caf\xe9\xa0\U0001f468\u200d\U0001f3a8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+
+    assert "caf?" in cluster.command("jobs").stdout
+
+
 def test_nodes_draws_reserved_used_and_other_peoples_memory(cluster, driver, real_gpus):
     driver.start_program(4)
     job_id = cluster.occupy(vram_gb=12)
