@@ -134,6 +134,8 @@ class Workload:
     """Only the loss outlives the forward pass, as when `training_step` returns it. A plain loop holds the logits."""
     keeps_gradients: bool = False
     """The loop zeroes gradients instead of freeing them."""
+    late_zero_grad: bool = False
+    """One step's gradients are freed only after the next forward pass, as Lightning does."""
     text_encoder: str | None = None
     vae: str | None = None
     ema: bool = False

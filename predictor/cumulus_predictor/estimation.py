@@ -1,17 +1,21 @@
 """From a workload to an estimate: compute, correct, bound."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
-from cumulus.errors import CumulusError
+from cumulus.errors import CumulusError, InputError
 from cumulus.workload import Workload
 from cumulus_predictor import formula, repeats
-from cumulus_predictor.learning.correction import Correction, current_correction
+from cumulus_predictor.catalogue.models import factory_model
+from cumulus_predictor.learning.correction import Correction, current_correction, log_factor, spread
 from cumulus_predictor.learning.features import features
 from cumulus_predictor.memory.footprint import Footprint, footprint
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS, Timeline
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, Estimate
+
+_Result = TypeVar("_Result")
 
 # How much an assumed value widens the bound, as a share of the memory that grows with the batch. These are
 # allowances, not calibrated figures: no measurement says how far off an unknown batch size is.
@@ -19,55 +23,92 @@ _WIDENING = {"batch_size": 1.0, "sequence_length": 0.5, "image_size": 0.5, "fram
 _WIDENING_FOR_PRECISION = 0.03
 _WIDENING_FOR_SKETCH = 0.15
 
+_MOST_REPLAYED = 600
+
 
 def estimate(workload: Workload) -> Estimate:
-    """Peak memory for each GPU. Takes milliseconds, or seconds the first time that a model has to be traced."""
+    """Peak memory for each GPU. Takes about a tenth of a second, or seconds the first time that a job is traced."""
     (result,) = estimate_all([workload])
     if isinstance(result, CumulusError):
         raise result
     return result
 
 
-def estimate_all(workloads: Sequence[Workload], *, trace: bool = False) -> list[Estimate | CumulusError]:
-    """An estimate or an error for each workload. One process does all the tracing."""
-    results: dict[int, Estimate | CumulusError] = {}
-    plans: dict[int, Plan] = {}
-    for index, workload in enumerate(workloads):
-        try:
-            plans[index] = Plan(workload)
-        except CumulusError as error:
-            results[index] = error
-    correction, history = current_correction(), repeats.history_index()
-    for (index, plan), computed in zip(plans.items(), footprints(list(plans.values()), trace=trace), strict=True):
-        if isinstance(computed, CumulusError):
-            results[index] = computed
-            continue
-        result = finish(plan, computed, correction)
-        results[index] = repeats.from_profiles(repeats.profiles_of(plan, history), result) or result
-    return [results[index] for index in range(len(workloads))]
+def estimate_all(
+    workloads: Sequence[Workload], *, trace: bool = False, factory: str | None = None, quick: bool = False
+) -> list[Estimate | CumulusError]:
+    """An estimate or an error for each workload. One process does all the tracing.
+
+    `factory` is FILE.py:FACTORY, the model of every workload. With `quick`, or among more than 600 workloads, those
+    that differ only in batch size and length share one run of the formula, and skip the allocator's replay.
+    """
+    model = factory_model(factory) if factory else None
+    prepared = {workload: _guarded(Plan, workload, model) for workload in dict.fromkeys(workloads)}
+    results: dict[Workload, Estimate | CumulusError] = {}
+    plans: dict[Workload, Plan] = {}
+    for workload, plan in prepared.items():
+        if isinstance(plan, Plan):
+            plans[workload] = plan
+        else:
+            results[workload] = plan
+    correction, history = current_correction(), repeats.MeasuredJobs()
+    computed = footprints(list(plans.values()), trace=trace, quick=quick or len(plans) > _MOST_REPLAYED)
+    for (workload, plan), item in zip(plans.items(), computed, strict=True):
+        if isinstance(item, CumulusError):
+            results[workload] = item
+        else:
+            result = finish(plan, item, correction)
+            results[workload] = repeats.from_profiles(history.profiles_of(plan), result) or result
+    return [results[workload] for workload in workloads]
 
 
-def footprints(plans: Sequence[Plan], *, trace: bool = False) -> list[Footprint | CumulusError]:
+def _guarded(compute: Callable[..., _Result], subject: Workload | Plan, *more: Any) -> _Result | CumulusError:
+    """A config can hold anything, and one odd value must not cost a table its other rows."""
+    try:
+        return compute(subject, *more)
+    except CumulusError as error:
+        return error
+    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+        name = subject.model.name if isinstance(subject, Plan) else subject.model or "the given config"
+        problem = f"has a config that cannot be used ({type(error).__name__}: {error})"
+        return InputError("model", name, problem, "Use the config as transformers or diffusers saved it.")
+
+
+def footprints(plans: Sequence[Plan], *, trace: bool = False, quick: bool = False) -> list[Footprint | CumulusError]:
     """By the formula where it knows the model, unless `trace` says otherwise."""
-    results: dict[int, Footprint | CumulusError] = {}
-    for index, plan in enumerate(plans):
-        try:
-            if not trace and formula.knows(plan):
-                results[index] = footprint(plan, formula.timeline(plan), "formula")
-        except CumulusError as error:
-            results[index] = error
-    if untraced := [index for index in range(len(plans)) if index not in results]:
+    results: dict[Plan, Footprint | CumulusError | None] = _swept(plans) if quick and not trace else {}
+    for plan in plans:
+        if not trace and plan not in results:
+            results[plan] = _guarded(_by_formula, plan)
+    if untraced := [plan for plan in plans if results.get(plan) is None]:
         from cumulus_predictor.trace import timelines
 
-        for index, timeline in zip(untraced, timelines([plans[index] for index in untraced]), strict=True):
-            results[index] = footprint(plans[index], timeline, "trace") if isinstance(timeline, Timeline) else timeline
-    return [results[index] for index in range(len(plans))]
+        for plan, timeline in zip(untraced, timelines(untraced), strict=True):
+            results[plan] = footprint(plan, timeline, "trace") if isinstance(timeline, Timeline) else timeline
+    return [result for plan in plans if (result := results[plan])]
+
+
+def _by_formula(plan: Plan) -> Footprint | None:
+    return footprint(plan, formula.timeline(plan), "formula") if formula.knows(plan) else None
+
+
+def _swept(plans: Sequence[Plan]) -> dict[Plan, Footprint | CumulusError | None]:
+    from cumulus_predictor.sweep import Sweep, sweep_for, sweep_key
+
+    groups: dict[Hashable, list[Plan]] = {}
+    for plan in plans:
+        groups.setdefault(_guarded(sweep_key, plan), []).append(plan)
+    results: dict[Plan, Footprint | CumulusError | None] = {}
+    for key, group in groups.items():
+        if _guarded(formula.knows, group[0]) is True:
+            sweep = _guarded(sweep_for, group[0], key)
+            results |= {plan: sweep.footprint(plan) if isinstance(sweep, Sweep) else sweep for plan in group}
+    return results
 
 
 def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
     """Apply what was learned from measurements, and add the bound."""
-    rows = features(plan, computed, local=bool(correction.profile_ids))
-    factor = {quantity: math.exp(correction.log_factor(row)) for quantity, row in rows.items()}
+    factor = {name: math.exp(log_factor(correction.trees[name], row)) for name, row in features(plan, computed).items()}
     tensors = {kind: round(size * factor["allocated"]) for kind, size in computed.peak.breakdown.items() if size}
     allocated = sum(tensors.values())
     reserved = max(allocated, round(computed.reserved_bytes * factor["reserved"]))
@@ -81,7 +122,7 @@ def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
         allocated_bytes=allocated,
         reserved_bytes=reserved,
         device_bytes=device,
-        required_bytes=round(device * math.exp(margin) + _allowance(plan, tensors)),
+        required_bytes=device + round(margin * spread(device, plan.sharded) + _allowance(plan, tensors)),
         minimum_bytes=max(allocated, minimum),
         breakdown={**breakdown, ALLOCATOR_CACHE: reserved - allocated, CONTEXT: outside},
         method=computed.method,
@@ -94,6 +135,6 @@ def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
 def _allowance(plan: Plan, tensors: dict[str, int]) -> float:
     """Extra room for what was assumed."""
     per_batch = sum(tensors.get(kind, 0) for kind in (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH))
-    widening = sum(share for name, share in _WIDENING.items() if name in plan.assumed)
+    widening = 0.0 if plan.model.is_factory else sum(share for name, share in _WIDENING.items() if name in plan.assumed)
     overall = _WIDENING_FOR_SKETCH * plan.model.sketched + _WIDENING_FOR_PRECISION * ("weights_dtype" in plan.assumed)
     return widening * per_batch + overall * sum(tensors.values())

@@ -45,6 +45,8 @@ def workload_from_hints(
         raise InputError("workload_type", workload_type, "is not known", suggest(workload_type, _WORKLOAD_TYPES))
     values = {key: architecture[key] for key in _SHARED_KEYS if key in architecture} | training
     values |= {**_model(architecture), "mode": workload_type, "gpu_count": gpu_count}
+    if workload_type != "inference":
+        values.setdefault("late_zero_grad", True)  # Lightning's order, which never needs less than the other.
     if "peft" in training:
         if read_flag("peft", training["peft"]):
             values.setdefault("lora_rank", _USUAL_RANK)

@@ -14,6 +14,7 @@ Version = tuple[int, int]
 _CURRENT: Version = (99, 0)
 _UNNAMED_GPU = Gpu("unnamed", 0, (8, 0))
 _USUAL_LENGTH = 2048
+_MOST_LAYERS = 1024
 
 # The transformers release that was current for each torch release, for records that name only torch.
 _CONTEMPORARY = {0: 28, 1: 36, 2: 40, 3: 42, 4: 45, 5: 47, 6: 50, 7: 53, 8: 56, 9: 57}
@@ -37,6 +38,9 @@ _SAME_LAYER = {
     "k_proj": ("key", "k", "k_lin", "to_k", *_ATTENTION_INPUTS),
     "v_proj": ("value", "v", "v_lin", "to_v", *_ATTENTION_INPUTS),
     "o_proj": ("out_proj", "dense", "o", "out_lin", "to_out.0"),
+    # A diffusion job's targets reach its trained text encoders too.
+    **{f"to_{letter}": (f"{letter}_proj",) for letter in "qkv"},
+    "to_out.0": ("out_proj",),
     "gate_proj": ("gate_up_proj",),
     "up_proj": ("gate_up_proj", "fc1", "dense_h_to_4h", "c_fc"),
     "down_proj": ("fc2", "dense_4h_to_h"),
@@ -66,10 +70,18 @@ class Plan:
         self.sequence_length = workload.sequence_length or 1
         self.decoder_length = workload.decoder_length or self.sequence_length
         self.image_shape = workload.image_shape or (0, 0)
-        self.padded = workload.variable_length and self.batch_size > 1
+        self.batched = self.batch_size > 1
+        self.padded = workload.variable_length and self.batched
         self.drops_outputs = bool(workload.drops_outputs)
         self.keeps_outputs = workload.keeps_outputs
-        self.upcasts = bool(workload.kbit_upcast)
+        self.frees_gradients = (
+            None if workload.keeps_gradients else "backward" if workload.late_zero_grad else "forward"
+        )
+        """The phase before which the last step's gradients go."""
+        self.sharded = workload.sharding not in (None, "none", "ddp")
+        self.shards_weights = workload.sharding in ("fsdp", "zero3")
+        self.upcasts = bool(workload.kbit_upcast) and not self.shards_weights
+        """Sharding flattens a block into one tensor of one type, so trainers skip the k-bit preparation there."""
         self.lora_rank = workload.lora_rank or 0
         self.lora_dropout = bool(workload.lora_dropout)
         self.lora_targets = workload.lora_targets or ()
@@ -87,11 +99,14 @@ class Plan:
         self.vae_size = 4 if overflows else self.frozen_size
 
         self.workspace_bytes = self.gpu.workspace_bytes
-        self.has_flash_kernel = self.gpu.capability >= (8, 0)
-        self.groups_keys = self.transformers >= (4, 54)
-        """Whether SDPA gets grouped keys as they are, rather than repeated for each query head."""
+        self.groups_keys = self.transformers >= (4, 54) and self.gpu.capability >= (8, 0)
+        """Whether SDPA gets grouped keys as they are. Older cards have no kernel for that, so they must be repeated."""
         self.cache_copies = self.transformers >= (4, 56)
         self.reentrant = self.transformers < (5, 0) and not self.model.is_diffusion
+        self.quantized_saves_input = self.torch < (2, 3)
+        """The bitsandbytes of that time did, though no gradient needs it."""
+        self.pins_block_inputs = self.reentrant and workload.sharding == "fsdp" and bool(self.lora_rank)
+        """FSDP's hooks on a frozen block hold its recomputed input, and that one's gradient, until backward ends."""
 
     @property
     def notes(self) -> list[str]:
@@ -101,6 +116,8 @@ class Plan:
         if model.sketched:
             sizes = ", ".join(f"{key}={value}" for key, value in model.config.items())
             notes.append(f"The hints were filled out to: {sizes}.")
+        if model.config.get("quantization_config") and self.quantization == "none":
+            notes.append("The config's quantization_config is not read. Set quantization to count packed weights.")
         for role, present in (("text_encoder", model.text_encoders), ("vae", model.vae)):
             if model.is_diffusion and getattr(workload, role) != "cached" and not present:
                 notes.append(f"The model has no config for its {role}, so that is not counted.")
@@ -155,7 +172,7 @@ def _usual_values(given: Workload, model: Model, torch: Version) -> dict[str, An
     usual: dict[str, Any] = {
         "batch_size": 1,
         "weights_dtype": "fp32" if mixed else stored or ("bf16" if needs_16_bits else "fp32"),
-        "attention": "sdpa",
+        "attention": "eager" if config.get("model_type") == "gemma2" else "sdpa",  # SDPA cannot cap scores.
     }
     if not model.is_factory:
         usual |= _usual_for_diffusion(model) if model.is_diffusion else _usual_for_transformer(config)
@@ -163,7 +180,8 @@ def _usual_values(given: Workload, model: Model, torch: Version) -> dict[str, An
         usual["sharding"] = "ddp" if given.mode == "training" else "none"
     if given.lora_rank:
         usual["lora_targets"] = ("to_k", "to_out.0", "to_q", "to_v") if model.is_diffusion else ("q_proj", "v_proj")
-        usual["adapter_dtype"] = "fp32"
+        flattened = quantized and given.sharding in ("fsdp", "zero3")
+        usual["adapter_dtype"] = (given.weights_dtype or usual["weights_dtype"]) if flattened else "fp32"
     if given.mode == "training":
         usual["optimizer"] = "adamw"
         if given.optimizer in (None, "adam", "adamw"):
@@ -171,8 +189,10 @@ def _usual_values(given: Workload, model: Model, torch: Version) -> dict[str, An
             usual["optimizer_implementation"] = "fused" if deepspeed else "foreach" if torch >= (2, 0) else "single"
         if quantized:
             usual["kbit_upcast"] = not model.is_diffusion
-        if given.sharding not in (None, "none") and not model.is_diffusion:
-            usual["drops_outputs"] = True  # A trainer drives such a job, and its step returns only the loss.
+        if not model.is_diffusion and not model.is_factory:
+            # These settings usually come with a trainer, whose step returns only the loss.
+            by_trainer = given.sharding not in (None, "none") or given.attention == "flash"
+            usual["drops_outputs"] = by_trainer and not given.keeps_outputs
     return usual
 
 
@@ -206,7 +226,20 @@ def _usual_for_transformer(config: dict[str, Any]) -> dict[str, Any]:
     return {"head": head or ("masked-lm" if family in _ENCODERS else "causal-lm"), "sequence_length": length}
 
 
+def _check_depth(config: dict[str, Any]) -> None:
+    """The time that an estimate takes grows with the number of layers."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif "layer" in key and "size" not in key and "dim" not in key:
+            counts = value if isinstance(value, list) else [value]
+            if any(isinstance(count, int | float) and count > _MOST_LAYERS for count in counts):
+                raise InputError(key, value, "is out of range", f"Use at most {_MOST_LAYERS:,} layers.")
+
+
 def _check(workload: Workload, model: Model) -> None:
+    for config in (model.config, model.vae or {}, *model.text_encoders):
+        _check_depth(config)
     if workload.quantization != "none" and workload.mode == "training" and not workload.lora_rank:
         problem = "freezes the weights, which leaves nothing to train"
         raise InputError("quantization", workload.quantization, problem, "Add a lora_rank, or set mode to inference.")

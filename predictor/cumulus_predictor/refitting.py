@@ -55,8 +55,12 @@ def _is_due(home: Home) -> bool:
 
 
 def _refit(home: Home) -> "Refit":
+    from cumulus_predictor.learning.runs import record_run
     from cumulus_predictor.learning.site import refit
 
     # Written first, so that a history which makes the fit fail is not tried again after every job.
     write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
-    return refit()
+    result = refit()
+    if result.error_before is not None:
+        record_run("refit", {"adopted": result.adopted, "reason": result.reason}, result.figures())
+    return result

@@ -3,9 +3,6 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
 
 from cumulus.errors import CumulusError
 from cumulus.home import Home
@@ -20,6 +17,7 @@ from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, Estimate
 _LARGEST_GPU = 2048 * GIB
 _USUAL_CONTEXT = 600 * MIB
 _NEWEST_PROFILES = 64
+_NEWEST_CANDIDATES = 500
 _OUTLIER_RATIO = 2
 _HEADROOM = 1.05
 _HEADROOM_BYTES = 128 * MIB
@@ -27,7 +25,7 @@ _GROWTH_AFTER_CUT = 1.25
 _GROWTH_AFTER_OOM = 1.5
 
 # A query that leaves these open matches a run with any value for them.
-_CIRCUMSTANCES = ("gpu", "torch_version", "transformers_version", "config")
+_CIRCUMSTANCES = ("torch_version", "transformers_version", "config")
 
 
 def estimate_repeat(fingerprint: str, prior: Estimate | None = None) -> Estimate | None:
@@ -115,38 +113,36 @@ def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estim
     return replace(larger, required_bytes=bound, method="history", notes=(note,))
 
 
-def profiles_of(plan: Plan, index: dict[Any, list[Profile]]) -> list[Profile]:
-    """The profiles whose workload, with its gaps filled, is the plan's."""
+class MeasuredJobs:
+    """The history, searched by workload. Only the lines that name a model are read, and only once."""
+
+    def __init__(self) -> None:
+        self._history = History(Home.locate().history)
+        self._by_model: dict[str, dict[object, list[Profile]]] = {}
+
+    def profiles_of(self, plan: Plan) -> list[Profile]:
+        """The profiles whose workload, with its gaps filled, is the plan's."""
+        wanted = plan.workload
+        candidates = self._by_batch_size(wanted.model).get(wanted.batch_size, []) if wanted.model else []
+        return [profile for profile in candidates[-_NEWEST_CANDIDATES:] if _is_run_of(plan, profile)]
+
+    def _by_batch_size(self, model: str) -> dict[object, list[Profile]]:
+        if model not in self._by_model:
+            self._by_model[model] = index = {}
+            for profile in self._history.profiles(containing=model):
+                workload = profile.workload if isinstance(profile.workload, dict) else {}
+                if workload.get("model") == model and isinstance(workload.get("batch_size"), int):
+                    index.setdefault(workload["batch_size"], []).append(profile)
+        return self._by_model[model]
+
+
+def _is_run_of(plan: Plan, profile: Profile) -> bool:
     wanted = plan.workload
-    ignored = {name: None for name in _CIRCUMSTANCES if getattr(wanted, name) is None} | {"gpu": None}
-    found = []
-    for profile in index.get((wanted.model, wanted.batch_size), ()):
-        try:
-            other = Plan(Workload.from_dict(profile.workload or {}), plan.model).workload
-        except CumulusError:
-            continue
-        same_gpu = wanted.gpu is None or find_gpu(wanted.gpu) == find_gpu(str(profile.gpu_name))
-        if same_gpu and replace(other, **ignored) == replace(wanted, **ignored):  # type: ignore[arg-type]
-            found.append(profile)
-    return found
-
-
-def history_index() -> dict[Any, list[Profile]]:
-    """The history's profiles by model and batch size."""
-    path = Home.locate().history
+    if wanted.gpu and find_gpu(wanted.gpu) != find_gpu(str(profile.gpu_name)):
+        return False
     try:
-        status = path.stat()
-    except OSError:
-        return {}
-    return _index(path, status.st_mtime_ns, status.st_size)
-
-
-@lru_cache(maxsize=1)
-def _index(path: Path, _stamp: int, _size: int) -> dict[Any, list[Profile]]:
-    index: dict[Any, list[Profile]] = {}
-    for profile in History(path).profiles():
-        if isinstance(profile.workload, dict):
-            model, batch_size = profile.workload.get("model"), profile.workload.get("batch_size")
-            if isinstance(model, str) and isinstance(batch_size, int):
-                index.setdefault((model, batch_size), []).append(profile)
-    return index
+        other = vars(Plan(Workload.from_dict(profile.workload or {}), plan.model).workload)
+    except CumulusError:
+        return False
+    ignored = {"gpu", *(name for name in _CIRCUMSTANCES if getattr(wanted, name) is None)}
+    return all(value == other[name] for name, value in vars(wanted).items() if name not in ignored)

@@ -42,6 +42,8 @@ def attention(context: Context, x: Tensor, memory: Tensor | None = None) -> tupl
         query, key = layers.rotate(query, table, shape.rotary), layers.rotate(key, table, shape.rotary)
     if context.cache is not None:
         key, value = _cached(context.cache, key, value)
+    if key.itemsize > value.itemsize and not x.tape.autocast:  # Rotated by a wider table.
+        query, key = ops.cast(query, value.itemsize), ops.cast(key, value.itemsize)
     weights = None
     if plan.attention == "eager":
         result, weights = _eager(context, query, key, value)
@@ -78,13 +80,22 @@ def _fused(context: Context, query: Tensor, key: Tensor, value: Tensor) -> Tenso
         query, key, value = ops.cast(query, narrow), ops.cast(key, narrow), ops.cast(value, narrow)
     else:
         mask = context.position_bias or context.mask
-        flash_kernel = plan.has_flash_kernel and not mask and (tape.autocast or query.itemsize) == 2
-        if not (flash_kernel and plan.groups_keys):
+        grouped = plan.groups_keys and not mask and key.width != query.width
+        if grouped and (tape.autocast or query.itemsize) > 2:
+            return _unfused(context, query, key, value)
+        if not grouped:
             key, value = _repeated(key, query.width, shape), _repeated(value, query.width, shape)
         query, key, value = ops.lowered(query), ops.lowered(key), ops.lowered(value)
         if mask:  # The kernel takes an additive mask in the query's type, so a boolean one is converted in each layer.
             mask = ops.cast(mask, query.itemsize)
     return ops.fused_attention(query, key, value, shape.heads, mask)
+
+
+def _unfused(context: Context, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Only the flash kernel takes grouped keys, and it takes only 16 bits. In fp32, SDPA writes the scores out."""
+    key, value = (x.tape.record(x.like(query.width), (x,)) for x in (key, value))
+    scores = ops.matmul(ops.scale(query), ops.scale(key), query.rows * context.shape.heads, context.keys)
+    return ops.copy(ops.matmul(ops.softmax(scores), value, query.rows, query.width))
 
 
 def _eager(context: Context, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,7 +116,7 @@ def _eager(context: Context, query: Tensor, key: Tensor, value: Tensor) -> tuple
         scores = ops.saving_input(scores)  # It clamped the masked scores.
     if shape.relative_positions and plan.transformers < (5, 0):
         scores = ops.cast(ops.softmax(ops.cast(scores, ops.FP32)), query.itemsize)
-    elif shape.fp32_softmax and not (shape.family == "gpt_neox" and plan.transformers < (4, 47)):
+    elif shape.fp32_softmax:
         scores = ops.cast(ops.softmax(scores, in_fp32=True), query.itemsize)
     else:
         scores = ops.softmax(scores)
@@ -117,4 +128,4 @@ def _eager(context: Context, query: Tensor, key: Tensor, value: Tensor) -> tuple
 
 def _batched(x: Tensor) -> Tensor:
     """A batched product needs each head's rows side by side, so it copies a slice of a wider tensor."""
-    return ops.copy(x) if x.base and x.tape.plan.batch_size > 1 else x
+    return ops.copy(x) if x.base and x.tape.plan.batched else x

@@ -117,7 +117,7 @@ def _joint_attention(context: _Context, x: Tensor, text: Tensor, last: bool) -> 
         parts[index] = ops.concatenate(text_parts[index], parts[index], rows=True)
     attended = _rotate_and_attend(context, parts)
     image_rows, text_rows = ops.part(attended, x.rows, x.width), ops.part(attended, text.rows, x.width)
-    if x.tape.plan.batch_size > 1:  # Only one sample's slice is contiguous.
+    if x.tape.plan.batched:  # Only one sample's slice is contiguous.
         image_rows, text_rows = ops.copy(image_rows), ops.copy(text_rows)
     image_result = layers.linear("to_out.0", image_rows, x.width, bias=True)
     return image_result, None if last else layers.linear("to_add_out", text_rows, x.width, bias=True)

@@ -50,12 +50,13 @@ def _adapter(x: Tensor, features: int) -> Tensor:
 
 
 def _quantized_linear(x: Tensor, features: int, bias: bool) -> Tensor:
-    """bitsandbytes unpacks the weight for each use, forward and backward, and saves nothing."""
+    """bitsandbytes unpacks the weight for each use, forward and backward. Its int8 layer saves the input."""
     tape = x.tape
     compute = tape.component.itemsize
     elements = features * x.width
     unpacked = elements * compute
-    if tape.plan.quantization == "int8":
+    int8 = tape.plan.quantization == "int8"
+    if int8:
         tape.parameter(elements, 1, itemsize=1, trained=False, staging=unpacked)
         tape.parameter(features, 1, itemsize=FP32, trained=False)
         forward_scratch = x.rows * (x.width + FP32 * features)  # The int8 input and the int32 product.
@@ -66,9 +67,10 @@ def _quantized_linear(x: Tensor, features: int, bias: bool) -> Tensor:
         forward_scratch = unpacked
     if bias:
         tape.parameter(1, features)
-    narrowed = ops.cast(x, compute)
+    narrowed = x if int8 else ops.cast(x, compute)
     scratch = tape.timeline.allocate(forward_scratch, tape.kind)
-    result = tape.record(narrowed.like(features), (narrowed,), scratch=(unpacked,))
+    saved = narrowed if int8 or tape.plan.quantized_saves_input else None
+    result = tape.record(narrowed.like(features), (narrowed,), saved, scratch=(elements * narrowed.itemsize,))
     tape.timeline.free(scratch)
     return ops.cast(result, x.itemsize)
 

@@ -101,8 +101,8 @@ def reduce(x: Tensor, rows: int, width: int = 1) -> Tensor:
 
 
 def total(x: Tensor) -> Tensor:
-    """A sum of everything. Its gradient is one number, expanded."""
-    return x.tape.record(Tensor(x.tape, 1, 1, x.itemsize), (x,), rule=SLICE)
+    """A sum of everything. Its gradient is one number, expanded, which the next kernel has to write out in full."""
+    return reduce(x, 1)
 
 
 def dropout(x: Tensor, active: bool = True) -> Tensor:

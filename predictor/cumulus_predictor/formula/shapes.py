@@ -9,7 +9,6 @@ from cumulus.workload import read_count
 from cumulus_predictor.formula.layers import ACTIVATIONS
 
 _LARGEST_SIZE = 2**24
-_MOST_LAYERS = 1024
 _MOST_EXPERTS = 1024
 
 
@@ -29,6 +28,8 @@ class Shape:
     embedding_width: int = 0
     """Set where embeddings are narrower than the blocks, and projected in and out."""
     learned_positions: int = 0
+    longest: int = 0
+    """The most tokens that the model is built for."""
     token_types: int = 0
     relative_positions: bool = False
     rotary: float = 0.0
@@ -95,13 +96,14 @@ class _Config:
         if head_count > width:
             raise InputError(heads, head_count, f"is more than {hidden} {width}", "Check the two values.")
         defaults: dict[str, Any] = {
-            "layers": self.size(layers, largest=_MOST_LAYERS),
+            "layers": self.size(layers),
             "hidden": width,
             "heads": head_count,
             "inner": self.size(inner, 4 * width),
             "vocabulary": self.size("vocab_size", 0 if "patch" in facts else None),
             "kv_heads": self.size("num_key_value_heads", head_count),
             "head_size": self.size("head_dim", width // head_count),
+            "longest": self.size("max_position_embeddings", self.size("n_positions", 0), 2**40),
             "family": self.values["model_type"],
         }
         facts["tied"] = self.on("tie_word_embeddings", facts.get("tied", True))
@@ -326,7 +328,7 @@ def _t5(config: _Config) -> Shape:
         *("num_layers", "d_model", "num_heads", "d_ff"),
         causal=False,
         head_size=config.size("d_kv", 64),
-        decoder_layers=config.size("num_decoder_layers", config.size("num_layers"), _MOST_LAYERS),
+        decoder_layers=config.size("num_decoder_layers", config.size("num_layers")),
         relative_positions=True,
         norm="t5",
         activation=config.text("dense_act_fn", "gelu_new" if projection == "gated-gelu" else projection.split("-")[-1]),

@@ -21,6 +21,8 @@ def run_steps(plan: Plan, forward: Forward) -> Timeline:
     for step, micro_batches in enumerate(plan.micro_batches):
         for micro_batch in range(micro_batches):
             first = step == micro_batch == 0
+            if micro_batch == 0 and plan.frees_gradients == "forward":
+                tape.free_gradients()
             timeline.begin("forward")
             if first:
                 timeline.allocate(plan.workspace_bytes, WORKSPACE)
@@ -30,6 +32,8 @@ def run_steps(plan: Plan, forward: Forward) -> Timeline:
             if plan.drops_outputs:
                 outputs = None
             if plan.training:
+                if micro_batch == 0 and plan.frees_gradients == "backward":
+                    tape.free_gradients()
                 timeline.begin("backward")
                 if first:  # The backward pass runs on another thread, which gets a cuBLAS handle of its own.
                     timeline.allocate(plan.workspace_bytes, WORKSPACE)
@@ -62,8 +66,6 @@ def _optimize(tape: Tape, first: bool) -> None:
     if first:
         optimizers.create_state(tape.timeline, workload, parameters)
     optimizers.update(tape.timeline, workload, parameters)
-    if not workload.keeps_gradients:
-        tape.free_gradients()
 
 
 def _finished(tape: Tape) -> Timeline:

@@ -185,9 +185,9 @@ class Tape:
         if self._saving:
             self._entries.append(join)
 
-    def keep_until_backward_ends(self, tensor: Tensor) -> None:
+    def keep_until_backward_ends(self, *tensors: Tensor) -> None:
         if self.tracking:
-            self._entries.insert(0, [tensor].clear)
+            self._entries.insert(0, [*tensors].clear)
 
     @contextmanager
     def running(self, component: Component) -> Iterator[None]:
@@ -241,6 +241,8 @@ class Tape:
             held: list[object] = [inputs, forward]
             self._entries.append(held.clear)
             self.component, self.autocast, self.kind = component, autocast, ACTIVATIONS
+            if self.plan.pins_block_inputs:
+                self.keep_until_backward_ends(*inputs, *(tensor.like() for tensor in inputs))
             again = self._run(unit, forward, inputs)
             self.cast_weights.clear()
             for old, new in zip(waiting, again, strict=True):

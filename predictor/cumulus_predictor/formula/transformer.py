@@ -18,7 +18,8 @@ _CLASSES = 2
 def forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
     """The loss, and the other outputs that the model returns with it."""
     plan = tape.plan
-    cache: list[Tensor] | None = None if tape.component.checkpointed else []
+    always_caches = shape.family == "gpt_bigcode" and plan.transformers < (4, 54)
+    cache: list[Tensor] | None = None if tape.component.checkpointed and not always_caches else []
     tokens = Tensor(tape, plan.batch_size * plan.sequence_length, 1, INDEX)
     if shape.patch:
         table, length = None, (plan.image_shape[0] // shape.patch) * (plan.image_shape[1] // shape.patch) + 1
@@ -76,14 +77,19 @@ def _stack(
     tape, plan = embedded.tape, embedded.tape.plan
     own = _context(shape, embedded, length, cache)
     windowed = own
-    if shape.window and length >= shape.window and plan.attention == "sdpa" and not own.mask:
+    if (
+        shape.window
+        and (plan.workload.sequence_length or 0) >= shape.window
+        and plan.attention == "sdpa"
+        and not own.mask
+    ):
         windowed = replace(own, mask=Tensor(tape, embedded.rows, length, plan.mask_size(embedded.itemsize)))
     cross = None
     if memory:
         cross = Context(shape, plan.sequence_length, cache=cache)
         if shape.relative_positions:  # T5 adds a bias of zeros where it has none.
             bias = Tensor(tape, shape.heads * length, plan.sequence_length, tape.autocast or embedded.itemsize)
-            cross = replace(cross, position_bias=bias)
+            cross = replace(cross, position_bias=_with_mask(bias))
     x = embedded
     for index in range(depth):
         # Windowed layers are spread evenly among the others.
@@ -101,14 +107,24 @@ def _context(shape: Shape, x: Tensor, length: int, cache: list[Tensor] | None) -
     mask = bias = None
     if plan.attention == "eager" and shape.causal:
         mask = Tensor(tape, x.rows, length, x.itemsize)
-    elif plan.attention == "sdpa" and plan.padded:
+    elif plan.attention == "sdpa" and (plan.padded or shape.family == "falcon"):
         mask = Tensor(tape, x.rows, length, plan.mask_size(x.itemsize))
     if shape.relative_positions:
         bias = ops.reshape(
             ops.embedding(tape.parameter(32, shape.heads), length * length), shape.heads * length, length
         )
-    table = Tensor(tape, 2 * length, shape.head_size, x.itemsize) if shape.rotary else None
+        bias = _with_mask(bias)
+    table_size = FP32 if shape.family == "gpt_neox" and plan.transformers < (4, 42) else x.itemsize
+    table = Tensor(tape, 2 * length, shape.head_size, table_size) if shape.rotary else None
     return Context(shape, length, mask, table, bias, cache)
+
+
+def _with_mask(bias: Tensor) -> Tensor:
+    """Older releases add the attention mask to T5's position bias once, which repeats it for each sample."""
+    plan = bias.tape.plan
+    if plan.transformers >= (5, 0):
+        return bias
+    return bias.tape.record(Tensor(bias.tape, plan.batch_size * bias.rows, bias.width, plan.weight_size), (bias,))
 
 
 def _norm(shape: Shape, x: Tensor) -> Tensor:
@@ -117,6 +133,7 @@ def _norm(shape: Shape, x: Tensor) -> Tensor:
 
 def _block(own: Context, cross: Context | None, memory: Tensor | None, x: Tensor) -> tuple[Tensor]:
     shape = own.shape
+    _old_buffers(x.tape, shape)
     if shape.layout.startswith("parallel"):
         normed = _norm(shape, x)
         attended, _weights = attention(own, normed)
@@ -138,6 +155,15 @@ def _block(own: Context, cross: Context | None, memory: Tensor | None, x: Tensor
     return (_join(shape, x, branch),)
 
 
+def _old_buffers(tape: Tape, shape: Shape) -> None:
+    """Older releases gave each layer its own causal mask and rotary tables, for the longest possible sequence."""
+    release = tape.plan.transformers
+    if (shape.family == "gpt2" and release < (5, 0)) or (shape.family == "gpt_neox" and release < (4, 48)):
+        tape.parameter(shape.longest, shape.longest, itemsize=1, trained=False)
+    if shape.rotary and release < ((4, 41) if shape.family == "llama" else (4, 42)):
+        tape.parameter(2 * shape.longest, int(shape.rotary * shape.head_size), trained=False)
+
+
 def _enter(shape: Shape, x: Tensor) -> Tensor:
     return x if shape.layout == "post" else _norm(shape, x)
 
@@ -156,7 +182,7 @@ def _feed_forward(shape: Shape, x: Tensor) -> Tensor:
         return _mlp(shape, x)
     plan = x.tape.plan
     routing = ops.softmax(layers.linear("gate", x, shape.experts, head=True), in_fp32=True)
-    if plan.transformers >= (5, 0) and plan.quantization == "none":
+    if plan.transformers >= (5, 0):
         return _grouped_experts(shape, x, routing)
     # One module for each expert. Routing is taken to be even.
     result = x.like()
@@ -169,7 +195,10 @@ def _feed_forward(shape: Shape, x: Tensor) -> Tensor:
 
 
 def _grouped_experts(shape: Shape, x: Tensor, routing: Tensor) -> Tensor:
-    """All experts in two stacked weights, applied to the tokens sorted by expert. Autocast leaves these alone."""
+    """All experts in two stacked weights, applied to the tokens sorted by expert.
+
+    Autocast leaves these alone, and bitsandbytes does not quantise them.
+    """
     tape = x.tape
     rows = x.rows * shape.experts_per_token
     autocast, tape.autocast = tape.autocast, 0

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from cumulus_predictor.jobs.loop import Job
 
 
-def build_job(plan: Plan, device: str) -> "Job":
+def build_job(plan: Plan, device: str, *, weights_on: str | None = None) -> "Job":
+    """A job that runs on `device`. With `weights_on="meta"` its weights are left for the caller to fill in."""
     import torch
 
     kind = "factory" if plan.model.is_factory else "diffusion" if plan.model.is_diffusion else "language"
@@ -18,7 +19,7 @@ def build_job(plan: Plan, device: str) -> "Job":
         build = import_module(f"{__name__}.{kind}").build
         if plan.model.is_factory:
             return build(plan, device)  # type: ignore[no-any-return]
-        with torch.device(device):
+        with torch.device(weights_on or device):
             return build(plan, device)  # type: ignore[no-any-return]
     except ModuleNotFoundError as error:
         if error.name not in ("transformers", "diffusers", "peft"):

@@ -56,6 +56,7 @@ class _UnpackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor, features: int, int8: bool) -> torch.Tensor:
         context.shape = x.shape
+        context.save_for_backward(x if int8 else None)
         rows, width = x.numel() // x.shape[-1], x.shape[-1]
         size = rows * (width + 4 * features) if int8 else features * width * x.element_size()
         _scratch = x.new_empty(size, dtype=torch.uint8)
@@ -90,7 +91,9 @@ class _QuantizedLinear(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         product: Any = _UnpackedProduct.apply
-        result: torch.Tensor = product(x.to(self.compute_dtype), self.features, self.int8).to(x.dtype)
+        result: torch.Tensor = product(x if self.int8 else x.to(self.compute_dtype), self.features, self.int8).to(
+            x.dtype
+        )
         if self.adapter is None:
             return result
         result = result.clone()

@@ -68,7 +68,8 @@ def _diffusers_model(config: dict[str, Any]) -> Any:
     if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
         problem = f"is not a model of diffusers {diffusers.__version__}"
         raise InputError("_class_name", name, problem, "Upgrade diffusers, or trace your own code with --trace.")
-    return model_class.from_config({key: value for key, value in config.items() if key != "quantization_config"})
+    accepted = inspect.signature(model_class.__init__).parameters
+    return model_class.from_config({key: value for key, value in config.items() if key in accepted})
 
 
 def _text_encoder(values: dict[str, Any]) -> Any:

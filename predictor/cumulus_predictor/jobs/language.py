@@ -26,7 +26,7 @@ UNMASKED_ATTENTION = "cumulus-unmasked"
 
 def _attend_unmasked(module: Any, query: Any, key: Any, value: Any, _mask: Any, **_: Any) -> tuple[torch.Tensor, None]:
     """What the flash-attn package allocates: PyTorch's kernel, in 16 bits, with no mask for padding or windows."""
-    if query.dtype == torch.float32:
+    if query.dtype == torch.float32 and getattr(module.config, "narrows_attention", True):
         query, key, value = query.bfloat16(), key.bfloat16(), value.bfloat16()
     output = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     return output.transpose(1, 2).contiguous(), None
@@ -74,7 +74,8 @@ def build(plan: Plan, device: str) -> Job:
 def _model(plan: Plan) -> Any:
     config, dtype = read_config(plan.model.config), DTYPES[plan.workload.weights_dtype or "fp32"]
     text = config.get_text_config()
-    if plan.attention != "eager" and getattr(text, "attn_logit_softcapping", None):
+    uncapped = plan.attention != "eager" and getattr(text, "attn_logit_softcapping", None)
+    if uncapped:
         text.attn_logit_softcapping = None  # Fused kernels cap scores without a tensor, or not at all.
     if plan.head == "classification" and getattr(text, "pad_token_id", 0) is None:
         text.pad_token_id = 0
@@ -85,8 +86,9 @@ def _model(plan: Plan) -> Any:
         raise InputError("head", plan.head, problem, f"Use another of: {', '.join(_AUTO_CLASSES)}.")
     model_class = auto._model_mapping[type(config)]
     kernel = "sdpa" if plan.attention != "eager" and getattr(model_class, "_supports_sdpa", True) else "eager"
-    if plan.attention == "flash" and getattr(model_class, "_supports_attention_backend", False):
+    if (plan.attention == "flash" or uncapped) and getattr(model_class, "_supports_attention_backend", False):
         kernel = UNMASKED_ATTENTION
+    text.narrows_attention = plan.attention == "flash"
     return auto.from_config(config, dtype=dtype, attn_implementation=kernel).to(dtype)
 
 

@@ -28,6 +28,10 @@ class Job:
     def trained(self) -> list[nn.Parameter]:
         return [p for module in (*self.companions, self.model) for p in module.parameters() if p.requires_grad]
 
+    def free_gradients(self) -> None:
+        for parameter in self.trained():
+            parameter.grad = None
+
 
 def autocast(plan: Plan, device: str) -> AbstractContextManager[Any]:
     dtype = DTYPES.get(plan.workload.autocast_dtype or "none")
@@ -48,15 +52,21 @@ def optimizers_for(job: Job, plan: Plan) -> list[torch.optim.Optimizer]:
 def phases(job: Job, plan: Plan) -> Iterator[str]:
     """Run the plan's steps, yielding the name of each phase before it starts and "updated" after each update."""
     optimizers = optimizers_for(job, plan) if plan.training else []
+    by_lightning = hasattr(job.model, "training_step")
+    frees_gradients = "backward" if by_lightning and plan.frees_gradients else plan.frees_gradients
     outputs: object = None
     for micro_batches in plan.micro_batches:
-        for _ in range(micro_batches):
+        for micro_batch in range(micro_batches):
+            if micro_batch == 0 and frees_gradients == "forward":
+                job.free_gradients()
             yield "forward"
             with torch.set_grad_enabled(plan.training):
                 loss, outputs = job.forward()
             if plan.drops_outputs:
                 outputs = None
             if plan.training:
+                if micro_batch == 0 and frees_gradients == "backward":
+                    job.free_gradients()
                 yield "backward"
                 loss.backward()
             del loss
@@ -67,7 +77,4 @@ def phases(job: Job, plan: Plan) -> Iterator[str]:
             for optimizer in optimizers:
                 optimizer.step()
             yield "updated"
-            if not plan.workload.keeps_gradients:
-                for parameter in job.trained():
-                    parameter.grad = None
     del outputs

@@ -11,21 +11,42 @@ from typing import Any
 from cumulus.errors import CumulusError
 from cumulus.files import read_record
 from cumulus.home import Home
+from cumulus.units import GIB
 from cumulus_predictor.learning.features import FEATURES
 
 FORMAT_VERSION = 1
 SHIPPED_MODEL = Path(__file__).with_name("model.json")
-LARGEST_CORRECTION = math.log(2)
+_LARGEST_CORRECTION = math.log(2)
 
 Tree = Any
 """A leaf's value, or `[feature, threshold, tree for less, tree for the rest]`."""
+Trees = dict[str, list[Tree]]
+"""For each quantity, the trees whose sum is log(measured / computed)."""
+
+
+def log_factor(trees: list[Tree], row: Sequence[float]) -> float:
+    values = array("f", row)  # XGBoost compares in single precision.
+    total = 0.0
+    for tree in trees:
+        while type(tree) is list:
+            tree = tree[2] if values[tree[0]] < tree[1] else tree[3]
+        total += tree
+    return max(-_LARGEST_CORRECTION, min(_LARGEST_CORRECTION, total))
+
+
+def spread(size_bytes: Any, sharded: Any) -> Any:
+    """The scale of an estimate's error, for numbers or columns of them.
+
+    The context is uncertain even for the smallest job. What a sharded job caches depends on the timing of its streams.
+    """
+    return (size_bytes + 2 * GIB) * (1 + sharded)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
-    trees: list[Tree]
+    trees: Trees
     margin: float
-    """The conformal bound on log(measured / predicted) device bytes."""
+    """The conformal bound on (measured - predicted) / `spread`."""
     sweep_margin: float
     """The same for estimates that skip the allocator's replay."""
     features: list[str] = field(default_factory=lambda: list(FEATURES))
@@ -33,15 +54,6 @@ class Correction:
     """Identifies the shipped examples, and with them the formula that this model corrects."""
     profile_ids: list[str] = field(default_factory=list)
     """The site's profiles that it learned from."""
-
-    def log_factor(self, row: Sequence[float]) -> float:
-        values = array("f", row)  # XGBoost compares in single precision.
-        total = 0.0
-        for tree in self.trees:
-            while type(tree) is list:
-                tree = tree[2] if values[tree[0]] < tree[1] else tree[3]
-            total += tree
-        return max(-LARGEST_CORRECTION, min(LARGEST_CORRECTION, total))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -18,19 +18,13 @@ from cumulus_predictor.plan import Plan
 from cumulus_predictor.repeats import is_plausible
 
 SHIPPED_EXAMPLES = Path(__file__).with_name("examples.csv")
+TRUSTED_GRADES = ("A", "B")
 COLUMNS = ["id", "source", "model", "family", "grade", "measures", "measured", "computed", "swept", "oom", *FEATURES]
-
-# DDP's memory does not depend on the number of ranks, which some records leave out.
-_SOME_RANKS = "2"
 
 
 def read_table(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8") as stream:
         return list(csv.DictReader(stream))
-
-
-def table_workload(record: dict[str, str]) -> Workload:
-    return Workload.from_dict({**record, "gpu_count": record["gpu_count"] or _SOME_RANKS})
 
 
 def family(plan: Plan) -> str:
@@ -39,12 +33,20 @@ def family(plan: Plan) -> str:
     return "transformer" if not plan.lora_rank else "lora" if plan.quantization == "none" else "qlora"
 
 
-def table_examples(path: Path) -> pd.DataFrame:
-    """One row for each figure in the measurement table. Its id is the record's position there."""
-    records = read_table(path)
-    plans = [Plan(table_workload(record)) for record in records]
+def trusted(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows to learn from: known shapes, a finished run, and a figure that is not absurd."""
+    ratios = (rows["measured"] / rows["computed"]).astype(float)
+    return rows[rows["grade"].isin(TRUSTED_GRADES) & ~rows["oom"].astype(bool) & ratios.between(1 / 3, 3)]
+
+
+def table_examples(path: Path, *, grades: Sequence[str], trace: bool = False) -> pd.DataFrame:
+    """One row for each figure of these grades in the measurement table. Its id is the record's position there."""
+    numbered = enumerate(read_table(path))
+    records = {index: record for index, record in numbered if record["grade"] in grades and record["oom"] != "true"}
+    plans = [Plan(Workload.from_dict(record)) for record in records.values()]
+    footprints = estimation.footprints(plans, trace=trace)
     rows: list[dict[str, Any]] = []
-    for index, (record, plan, footprint) in enumerate(zip(records, plans, estimation.footprints(plans), strict=True)):
+    for (index, record), plan, footprint in zip(records.items(), plans, footprints, strict=True):
         if isinstance(footprint, CumulusError):
             raise footprint
         measured = {name: int(figure) for name in QUANTITIES if (figure := record[f"peak_{name}_bytes"])}
@@ -80,8 +82,8 @@ def _plan(profile: Profile) -> Plan | None:
 def _rows(
     plan: Plan, footprint: Footprint, measured: dict[str, int], labels: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    rows, computed = features(plan, footprint, local=labels["source"] == "site"), computed_bytes(footprint)
-    swept = computed_bytes(without_replay(plan, footprint.peak, footprint.paged_bytes))
+    rows, computed = features(plan, footprint), computed_bytes(footprint)
+    swept = computed_bytes(without_replay(plan, footprint.peak, footprint.paged_bytes, footprint.delayed_bytes))
     for name, figure in measured.items():
         values = {key: round(float(value), 4) for key, value in zip(FEATURES, rows[name], strict=True)}
         sizes = {"measured": figure, "computed": computed[name], "swept": swept[name]}

@@ -13,11 +13,11 @@ _SETTINGS = (
     *("data_parallel", "variable_length", "accumulation", "chunked_loss", "capability", "log_weights"),
 )
 _SIZES = ("log_bytes", "activation_share", "cache_share", "context_share")
-FEATURES = ("local", "quantity", *_SETTINGS, *_SIZES)
+FEATURES = (*_SETTINGS, *_SIZES)
 
 
-def features(plan: Plan, footprint: Footprint, *, local: bool) -> dict[str, list[float]]:
-    """One row for each quantity. `local` sets this site's runs apart from the published ones.
+def features(plan: Plan, footprint: Footprint) -> dict[str, list[float]]:
+    """One row for each quantity.
 
     The row for allocated bytes leaves out all that depends on batch and length. Its correction is then the same
     for every batch size, so the estimate cannot fall as the batch grows.
@@ -32,7 +32,7 @@ def features(plan: Plan, footprint: Footprint, *, local: bool) -> dict[str, list
         workload.gradient_checkpointing,
         plan.autocast_size > 0,
         plan.attention == "eager",
-        workload.sharding not in (None, "none", "ddp"),
+        plan.sharded,
         workload.sharding == "ddp",
         workload.variable_length,
         workload.gradient_accumulation > 1,
@@ -47,10 +47,7 @@ def features(plan: Plan, footprint: Footprint, *, local: bool) -> dict[str, list
         1 - footprint.allocated_bytes / footprint.reserved_bytes,
         footprint.context_bytes / footprint.device_bytes,
     ]
-    return {
-        quantity: [local, index, *settings, *(sizes if index else [0.0] * len(sizes))]
-        for index, quantity in enumerate(QUANTITIES)
-    }
+    return {name: [*settings, *([0.0] * len(sizes) if name == "allocated" else sizes)] for name in QUANTITIES}
 
 
 def computed_bytes(footprint: Footprint) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Refits the model with this site's history, and keeps the result only if it validates better."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -8,7 +9,12 @@ import pandas as pd
 from cumulus.files import write_record
 from cumulus.vram.history import History
 from cumulus_predictor.learning import examples, fit
-from cumulus_predictor.learning.correction import FORMAT_VERSION, current_correction, site_model_path
+from cumulus_predictor.learning.correction import (
+    FORMAT_VERSION,
+    current_correction,
+    shipped_correction,
+    site_model_path,
+)
 
 _NEWEST_PROFILES = 2000
 _FEWEST_WORKLOADS = 3
@@ -30,20 +36,22 @@ class Refit:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def figures(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if type(value) in (int, float)}
+
 
 def refit() -> Refit:
     site = examples.site_examples(History().profiles()[-_NEWEST_PROFILES:])
-    finished = fit.trusted(site)
+    finished = examples.trusted(site)
     profiles, groups = finished["id"].nunique(), _workloads(site)
     if groups[finished.index].nunique() < _FEWEST_WORKLOADS:
         reason = f"validation needs finished runs of at least {_FEWEST_WORKLOADS} different workloads"
         return Refit(adopted=False, reason=reason, profiles=profiles)
 
-    published, incumbent = fit.trusted(examples.shipped_examples()), current_correction()
-    expected = fit.out_of_fold(site, groups, base=published, folds=_FOLDS)
+    fit_site, known = partial(fit.fit_site, shipped_correction().trees), current_correction().profile_ids
+    expected = fit.out_of_fold(site, groups, fit_site, _FOLDS)
     # The incumbent would be flattered on runs that it has seen, so it is refitted on the same folds without the new.
-    known = site.assign(grade=site["grade"].where(site["id"].isin(incumbent.profile_ids), "unseen"))
-    expected_before = fit.out_of_fold(known, groups, base=published, folds=_FOLDS)
+    expected_before = fit.out_of_fold(site, groups, lambda seen: fit_site(seen[seen["id"].isin(known)]), _FOLDS)
     before, after = (
         float((fit.log_ratio(site) - values)[finished.index].abs().clip(upper=_LARGEST_COUNTED_ERROR).mean())
         for values in (expected_before, expected)
@@ -56,13 +64,9 @@ def refit() -> Refit:
 
     # An out-of-memory run counts for the bound only where it had already passed its estimate.
     exceeded = site["oom"].astype(bool) & (fit.log_ratio(site) > expected)
-    counted = site.index.isin(finished.index) | exceeded
-    bounds = fit.margins(
-        pd.concat([published, site[counted]], ignore_index=True),
-        pd.concat([fit.out_of_fold(published, published["source"]), expected[counted]], ignore_index=True),
-    )
-    booster = fit.fit_booster(pd.concat([published, finished]))
-    correction = fit.to_correction(booster, bounds, finished["id"].unique().tolist())
+    counted = site.assign(held_out=expected)[site.index.isin(finished.index) | exceeded]
+    errors = pd.concat([examples.shipped_examples(), counted], ignore_index=True)
+    correction = fit.calibrated(fit_site(site), errors, profile_ids=finished["id"].unique().tolist())
     write_record(site_model_path(), correction.to_dict(), FORMAT_VERSION)
     return replace(result, adopted=True, reason="it validates better", margin=correction.margin)
 

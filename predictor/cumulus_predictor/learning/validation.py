@@ -4,15 +4,18 @@ import numpy as np
 import pandas as pd
 
 from cumulus_predictor.learning import examples, fit
+from cumulus_predictor.learning.correction import spread
+
+
+def held_out_bounds(rows: pd.DataFrame, groups: "pd.Series[str]") -> pd.DataFrame:
+    """`estimate` and `bound` over what was measured, each row's bound being calibrated on the other groups."""
+    predicted = rows["computed"] * np.exp(rows["held_out"])
+    margins = groups.map({name: fit.margin(rows[groups != name]) for name in groups.unique()})
+    bounds = predicted + margins * spread(predicted, rows["sharded"])
+    return pd.DataFrame({"estimate": predicted / rows["measured"], "bound": bounds / rows["measured"]})
 
 
 def out_of_fold() -> pd.DataFrame:
-    """One row for each published reserved or device figure: `estimate` and `bound`, both over what was measured.
-
-    Neither the trees nor the bound have seen the row's `source`.
-    """
-    rows = fit.trusted(examples.shipped_examples())
-    errors = (fit.log_ratio(rows) - fit.out_of_fold(rows, rows["source"]))[rows["measures"] != "allocated"]
-    sources = rows["source"][errors.index]
-    margins = sources.map({name: fit.conformal_margin(errors[sources != name]) for name in sources.unique()})
-    return pd.DataFrame({"source": sources, "estimate": np.exp(-errors), "bound": np.exp(margins - errors)})
+    """`held_out_bounds` and `source` of each published reserved or device figure."""
+    rows = examples.shipped_examples()
+    return held_out_bounds(rows, rows["source"]).assign(source=rows["source"])[rows["measures"] != "allocated"]

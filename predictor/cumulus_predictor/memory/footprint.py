@@ -22,6 +22,7 @@ class Footprint:
     context_bytes: int
     """Outside the allocator: the CUDA context and NCCL's buffers."""
     paged_bytes: int
+    delayed_bytes: int
     method: str
     notes: tuple[str, ...] = ()
 
@@ -48,8 +49,13 @@ def footprint(plan: Plan, timeline: Timeline, method: str) -> Footprint:
         reserved = capacity = min(capacity, _expandable(peak.size_bytes))
     room = plan.gpu.usable_bytes - context
     if capacity <= room < reserved:  # The named card fills up, so the allocator gives its cache back on the way.
-        reserved = min(room, replay(timeline, room).reserved_bytes)
-    return Footprint(peak, reserved, capacity, context, timeline.paged_bytes, method, timeline.notes)
+        reserved = replay(timeline, room).reserved_bytes
+    reserved += timeline.delayed_bytes
+    if capacity <= room:
+        reserved = min(room, reserved)
+    return Footprint(
+        peak, reserved, capacity, context, timeline.paged_bytes, timeline.delayed_bytes, method, timeline.notes
+    )
 
 
 def _expandable(allocated: int) -> int:
@@ -57,12 +63,13 @@ def _expandable(allocated: int) -> int:
     return round(1.02 * allocated) + 100 * MIB
 
 
-def without_replay(plan: Plan, peak: Peak, paged_bytes: int) -> Footprint:
+def without_replay(plan: Plan, peak: Peak, paged_bytes: int, delayed_bytes: int) -> Footprint:
     """A footprint from the peak alone, with the cache taken as a share of the tensors that come and go."""
     transient = peak.size_bytes - sum(peak.breakdown.get(kind, 0) for kind in _LASTING)
     capacity = _expandable(peak.size_bytes)
     reserved = capacity if plan.workload.expandable_segments else capacity + round(_CACHE_SHARE * transient)
+    reserved += delayed_bytes
     context = context_bytes(plan)
     if capacity <= (room := plan.gpu.usable_bytes - context):
         reserved = min(reserved, room)
-    return Footprint(peak, reserved, capacity, context, paged_bytes, "sweep")
+    return Footprint(peak, reserved, capacity, context, paged_bytes, delayed_bytes, "sweep")

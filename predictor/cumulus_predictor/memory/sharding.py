@@ -18,6 +18,7 @@ from cumulus_predictor.memory.timeline import (
 
 _DDP_BUCKET = 25 * MIB
 _ZERO_BUCKET_ELEMENTS = 500_000_000
+_GATHERS_IN_FLIGHT = 2  # FSDP lets the CPU run this many blocks ahead of the GPU.
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
@@ -53,6 +54,9 @@ class _Rank:
     def rewrite(self) -> Timeline:
         source = self.source
         self._resize_optimizer()
+        if self.shards_weights:
+            blocks = [size for unit, size in self.unit_bytes.items() if unit != ROOT_UNIT]
+            self.out.delayed_bytes = _GATHERS_IN_FLIGHT * max(blocks, default=0)
         marks: list[tuple[int, int | str]] = [*source.phases, *source.visits]
         marks.sort(key=lambda mark: mark[0])
         ends = [position for position, _ in marks[1:]] + [len(source.events)]

@@ -47,6 +47,8 @@ class Timeline:
     trained_bytes: int = 0
     paged_bytes: int = 0
     """Optimizer state in unified memory, which PyTorch does not count."""
+    delayed_bytes: int = 0
+    """Freed memory that the allocator cannot reuse yet, because another stream may still be reading it."""
     notes: tuple[str, ...] = ()
     """What the user should know about how it was made."""
 

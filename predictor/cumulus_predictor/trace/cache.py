@@ -20,7 +20,7 @@ _MOST_TRACES = 500
 
 
 def path_for(plan: Plan) -> Path:
-    workload = {**plan.workload.to_dict(), "gpu": plan.workspace_bytes, "gpu_count": None}
+    workload = {**plan.workload.to_dict(), "gpu": plan.gpu.capability, "gpu_count": None}
     model = asdict(plan.model)
     if not plan.model.is_factory:
         workload["model"] = model["name"] = None

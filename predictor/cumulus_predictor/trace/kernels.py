@@ -22,6 +22,8 @@ _IN_FP32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rs
     upsample_bicubic2d upsample_nearest2d.vec"""
 _TO_FP32_UNLESS_TOLD = "softmax.int log_softmax.int cumprod cumsum prod sum sum.dim_IntList linalg_vector_norm"
 
+settings = {"groups_keys": True}
+"""What differs between the jobs that one process traces."""
 _libraries: list[torch.library.Library] = []
 _cast_weights: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -35,6 +37,10 @@ def install() -> None:
         library.impl("dropout", _dropout, "AutogradMeta")
         library.impl("rms_norm", _rms_norm, "AutogradMeta")
         library.impl("softmax.int", _softmax, "AutogradMeta")
+        # CUDA has no rule for this one, so its log-softmax stays in 16 bits and only `nll_loss` is widened.
+        library.impl("cross_entropy_loss", torch.library.fallthrough_kernel, "AutocastCPU")
+        library.impl("_fused_sgd_", lambda *_, **__: None, "Meta")
+        library.impl("_grouped_mm", _grouped_product, "AutogradMeta")
         for names, policy in ((_IN_16_BITS, _lower), (_IN_FP32, _raise), (_TO_FP32_UNLESS_TOLD, _ask_for_fp32)):
             for name in names.split():
                 packet, _, overload = name.partition(".")
@@ -117,6 +123,28 @@ def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.native_dropout(x, p, True)[0] if train and p > 0 else x
 
 
+def _grouped_product(rows: torch.Tensor, weights: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """Each row meets one expert's weights. The meta kernel takes only bf16, where CUDA's takes any float."""
+    return _GroupedProduct.apply(rows, weights)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        context.shape = rows.shape
+        context.save_for_backward(rows if weights.requires_grad else None, weights)
+        return rows.new_empty(len(rows), weights.shape[-1])
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        _rows, weights = context.saved_tensors
+        for_rows, for_weights = context.needs_input_grad
+        return (
+            gradient.new_empty(context.shape) if for_rows else None,
+            torch.empty_like(weights) if for_weights else None,
+        )
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
@@ -163,12 +191,22 @@ def _by_token(like: torch.Tensor, width: int) -> torch.Tensor:
     return like.new_empty_strided((batch, heads, tokens, width), strides)
 
 
-def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> Any:
+def _unfused_attention(query: Any, key: Any, value: Any) -> Any:
+    scores = (query.float() * 0.5) @ (key.float() * 0.5).mT
+    return torch.softmax(scores, -1).matmul(value.float()).to(query.dtype)
+
+
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **options: Any) -> Any:
+    takes_groups = options.get("enable_gqa") and settings["groups_keys"]
     if query.ndim != 4:  # Only the unfused kernel takes other ranks.
-        return torch.softmax(query.float() @ key.float().mT, -1).matmul(value.float()).to(query.dtype)
+        return _unfused_attention(query, key, value)
+    if key.shape[1] != query.shape[1] and takes_groups and query.element_size() > 2:
+        # Only the flash kernel takes grouped keys, and it takes only 16 bits.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        return _unfused_attention(query, key, value)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = attn_mask.to(query.dtype)
-    if key.shape[1] != query.shape[1] and (attn_mask is not None or query.element_size() > 2):
+    if key.shape[1] != query.shape[1] and (attn_mask is not None or not takes_groups):
         groups = query.shape[1] // key.shape[1]
         key, value = (x.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2) for x in (key, value))
     return _FusedAttention.apply(query, key, value, attn_mask)  # type: ignore[no-untyped-call]

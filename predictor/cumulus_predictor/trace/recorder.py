@@ -140,6 +140,8 @@ def _hidden_scratch(func: Any, args: Any, result: Any) -> int:
     """Bytes that a CUDA kernel allocates for itself: `grad * output` for softmax, and cuDNN's workspace."""
     if func is _aten._softmax_backward_data.default:
         involved = args[:1]
+    elif func is _aten.mm.default:  # cuBLAS cannot read an expanded operand, such as the gradient of a sum.
+        involved = [operand for operand in args if 0 in operand.stride()]
     elif func is _aten.convolution.default:
         involved = (args[0], args[1], result)
     elif func is _aten.convolution_backward.default:

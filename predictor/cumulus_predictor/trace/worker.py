@@ -39,6 +39,7 @@ _KINDS = {"forward": ACTIVATIONS, "backward": BACKWARD_SCRATCH, "optimizer": OPT
 
 
 def trace(plan: Plan) -> Timeline:
+    kernels.settings["groups_keys"] = plan.groups_keys or plan.attention == "flash"
     job = build_job(plan, "meta")
     recorder = Recorder()
     timeline = recorder.timeline
@@ -77,7 +78,7 @@ def _load(job: Job, plan: Plan, recorder: Recorder) -> dict[torch.Tensor, int]:
     units: dict[torch.Tensor, int] = {}
     for unit, block in enumerate(_blocks(job.model), start=1):
         units.update(dict.fromkeys([*block.parameters(), *block.buffers()], unit))
-        if plan.workload.sharding not in (None, "none", "ddp"):
+        if plan.sharded:
             _follow(block, unit, timeline)
     for module in (*job.companions, job.model):
         for tensor in (*module.parameters(), *module.buffers()):
@@ -159,7 +160,3 @@ def main() -> None:
             cache.save(Path(request["path"]), trace(plan), _user_files() if model.is_factory else [])
         except (Exception, SystemExit) as error:  # Whatever the model's code does, the user gets one message.
             Path(request["error_path"]).write_text(_explain(error, plan))
-
-
-if __name__ == "__main__":
-    main()
