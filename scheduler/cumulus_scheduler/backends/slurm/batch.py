@@ -183,9 +183,8 @@ class Batch:
                 break
             except SlurmError as error:
                 print(error, file=sys.stderr)
-                if not isinstance(error, OutageError) or (
-                    self._flag.wait(min(tries, _LONGEST_PAUSE_SECONDS)) and tries
-                ):
+                pause = min(tries, _LONGEST_PAUSE_SECONDS)
+                if not isinstance(error, OutageError) or (tries and self._flag.wait(pause)):
                     return False
         self._is_requeued |= stop == "requeued"
         self._ledger.change(lambda entry: endings.with_stop(entry, stop) if self._is_current(entry) else None)

@@ -188,7 +188,7 @@ def _fair_ram(host: Host, gpus: float, cpus: int) -> int:
     """As large a part of the node's RAM as the job has of its GPUs. 0 where Slurm has not been told the RAM."""
     offered = host.ram_bytes * _OFFERED_RAM
     fair = offered * (gpus / len(host.cards) if gpus else cpus / host.cpus)
-    return int(min(max(fair, _LEAST_RAM_BYTES), offered)) // MIB * MIB
+    return int(min(max(fair, min(_LEAST_RAM_BYTES, offered / 8)), offered)) // MIB * MIB
 
 
 def _rank(offer: _Offer, request: Request) -> tuple[bool, bool, int, bool]:

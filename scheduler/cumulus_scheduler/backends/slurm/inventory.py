@@ -10,7 +10,7 @@ from cumulus_predictor import gpu_memory_bytes
 from cumulus_scheduler.backends.slurm.commands import expand_nodes, parse_time, table
 
 _COLUMNS = (
-    *("Partition", "Available", "Time", "Size", "PreemptMode"),
+    *("Partition", "Time", "Size", "PreemptMode"),
     *("NodeList", "StateLong", "CPUsState", "Memory", "AllocMem", "Gres", "GresUsed", "Features"),
 )
 # A mark after the state says more: ~ and # are nodes that start on demand, and - is planned for a waiting job.
@@ -23,7 +23,6 @@ _MIG_PROFILE = re.compile(r"\dg\.(\d+)gb")
 class Partition:
     name: str
     is_default: bool
-    is_up: bool
     longest_seconds: float | None
     most_nodes: int | None
     can_be_preempted: bool
@@ -95,12 +94,11 @@ class Inventory:
         sizes = {name.lower(): parse_size("slurm_gpu_memory", size) for name, size in gpu_memory.items()}
         partitions: dict[str, Partition] = {}
         hosts: dict[str, Host] = {}
-        for label, up, longest, size, preemption, name, state, cpus, ram, used_ram, gres, used, listed in rows:
+        for label, longest, size, preemption, name, state, cpus, ram, used_ram, gres, used, listed in rows:
             partition, most = label.removesuffix("*"), size.rpartition("-")[2]
             partitions[partition] = Partition(
                 name=partition,
                 is_default=label.endswith("*"),
-                is_up=up == "up",
                 longest_seconds=parse_time(longest),
                 most_nodes=int(most) if most.isdigit() else None,
                 can_be_preempted=preemption != "OFF",

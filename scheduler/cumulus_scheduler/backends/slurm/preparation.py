@@ -65,6 +65,9 @@ def prepare(home: Home, folder: JobFolder, job: Job, plan: Plan) -> Plan:
         return plan
     job = replace(as_prepared(job, plan), simulated=True)  # A login node has no GPU to give a container.
     worker = ContainerWorker(folder, job, Launch(attempt=0)) if job.spec.worker_image else Worker(job)
+    # The client may have been given another home than the environment's. Only a container mounts it by that name.
+    cache = home.cache if job.spec.worker_image else home.cache.resolve()
+    worker.cache = cache / worker.cache.relative_to(Home.locate().cache)
     result = AttemptFiles(folder, 0).path / "python.txt"
     for needed in (result.parent, folder.artifacts):
         needed.mkdir(parents=True, exist_ok=True)

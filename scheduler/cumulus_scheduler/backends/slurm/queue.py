@@ -52,7 +52,7 @@ def read_job(slurm_id: str) -> SlurmJob | None:
 
 def read_accounts(slurm_ids: Sequence[str]) -> dict[tuple[str, str], str]:
     """By id and working folder, the last state of jobs that the controller has forgotten. Empty without accounting."""
-    options = ("--allocations", "--array", "--noheader", "--parsable2", "--format=JobID,State,WorkDir")
+    options = ("--allocations", "--noheader", "--parsable2", "--format=JobID,State,WorkDir")
     arrays = sorted({slurm_id.partition("_")[0] for slurm_id in slurm_ids})
     try:
         lines = run("sacct", *options, f"--jobs={','.join(arrays)}").splitlines()
