@@ -1,13 +1,15 @@
 """The text at the top of a run's page in MLflow: predicted against measured memory, and what happened when."""
 
+import textwrap
 import time
 from collections.abc import Mapping, Sequence
 
 from cumulus.tracking.events import Event
 
-MOST_MOMENTS = 25
+MOST_MOMENTS = 20
 _LONGEST_MESSAGE = 200
-_QUANTITIES = ("allocated", "reserved", "device")
+_COLUMNS = 72
+"""A longer line would push the rest of the page out of the window."""
 
 
 def moment(event: Event, message: str) -> str:
@@ -16,11 +18,14 @@ def moment(event: Event, message: str) -> str:
 
 
 def describe(vram_gib: Mapping[str, float], moments: Sequence[str]) -> str:
-    """Markdown. The moments quote the job, so they go in an indented block, where nothing is markup."""
+    """An indented block of Markdown, since the moments quote the job, and in such a block nothing is markup."""
     lines = []
     if vram_gib:
-        lines += ["| GPU memory | predicted | measured |", "|---|--:|--:|"]
-        for quantity in _QUANTITIES:
-            sizes = [vram_gib.get(f"vram/{kind}_{quantity}_gib") for kind in ("predicted", "measured")]
-            lines.append(f"| {quantity} | {' | '.join('-' if size is None else f'{size:.2f} GiB' for size in sizes)} |")
-    return "\n".join([*lines, "", "Timeline:", "", *(f"    {line}" for line in moments)]).lstrip()
+        lines.append(f"{'GPU memory':<12}{'allocated':>12}{'reserved':>12}{'device':>12}")
+        for kind in ("predicted", "measured"):
+            sizes = [vram_gib.get(f"vram/{kind}_{quantity}_gib") for quantity in ("allocated", "reserved", "device")]
+            lines.append(f"{kind:<12}" + "".join(f"{'-':>12}" if gib is None else f"{gib:8.2f} GiB" for gib in sizes))
+        lines.append("")
+    for text in moments:
+        lines += textwrap.wrap(text, _COLUMNS, subsequent_indent=" " * 28)
+    return "\n".join(f"    {line}" for line in lines)

@@ -57,6 +57,11 @@ def is_served(uri: str) -> bool:
     return uri.startswith(("http://", "https://", "databricks"))
 
 
+def may_open(uri: str | None) -> bool:
+    """SQLite is not safe from several machines, so what a Slurm job has for it waits for the login node."""
+    return "SLURM_JOB_ID" not in os.environ or not (uri or "sqlite:").startswith("sqlite:")
+
+
 def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:

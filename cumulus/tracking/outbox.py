@@ -9,6 +9,7 @@ from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.processes import start_detached
 from cumulus.run_folder import RunFolder
+from cumulus.tracking.mlflow_store import may_open
 
 logger = logging.getLogger("cumulus")
 
@@ -52,6 +53,8 @@ def follow(home: Home, folder: RunFolder, *, start: bool = True) -> ProcessLock:
 
 def start_shipper(home: Home) -> None:
     if os.environ.get("CUMULUS_AUTO_SYNC") == "0" or not any(outbox(home).glob("*")):
+        return
+    if not may_open(os.environ.get("MLFLOW_TRACKING_URI")):
         return
     with starting_lock(home):
         if not shipper_lock(home).is_held():

@@ -164,7 +164,7 @@ class Shipment:
         if profile["oom"]:
             self._tags["cumulus.out_of_memory"] = f"attempt {event.attempt}"
         for quantity in ("allocated", "reserved", "device"):
-            key, gib = f"vram/measured_{quantity}_gib", (profile[f"{quantity}_bytes"] or 0) / GIB
+            key, gib = f"vram/measured_{quantity}_gib", round((profile[f"{quantity}_bytes"] or 0) / GIB, 3)
             if gib > self._progress.peaks.get(key, 0):
                 self._progress.peaks[key] = gib
                 self._metrics.append(Metric(key, gib, _milliseconds(event), 0))

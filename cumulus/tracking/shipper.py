@@ -83,6 +83,9 @@ class _Shipper:
         # Asked first: if the run ends while we ship, its last events need one more pass.
         is_live = follower_lock(folder).is_held()
         try:
+            if (destination := Destination.load(folder)) and not mlflow_store.may_open(destination.uri):
+                self._failures[folder.path] = _TRIES_FOR_AN_ENDED_RUN
+                return
             ship(self._home, folder)
         except Exception as error:  # MLflow and its stores raise many kinds, and none may stop the other runs.
             failures = self._failures[folder.path] + 1

@@ -18,6 +18,7 @@ from cumulus.units import GIB, format_size
 from cumulus.vram.nvml import NoDriverError, read_gpus
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.bundling.images import NoRuntimeError, find_runtime
+from cumulus_scheduler.client import CumulusClient
 from cumulus_scheduler.settings import Settings
 
 State = Literal["ok", "missing", "broken"]
@@ -95,6 +96,9 @@ def _torch() -> tuple[State, str]:
 
 
 def _scheduler() -> tuple[State, str]:
+    if (client := CumulusClient()).settings.backend == "slurm":
+        nodes = client.list_nodes()
+        return "ok", f"Slurm, with {len(nodes)} nodes and {sum(len(node.gpus) for node in nodes)} GPUs"
     pid = DaemonControl(Home.locate()).pid()
     return "ok", "not running; it starts with the first job" if pid is None else f"running, as process {pid}"
 

@@ -133,8 +133,10 @@ class Submission:
             tags["cumulus.array"] = job.array_id
         events.tags(tags)
         if job.estimate:
-            quantities = ("allocated", "reserved", "device", "required")
-            events.metrics({f"vram/predicted_{name}_gib": job.estimate[f"{name}_bytes"] / GIB for name in quantities})
+            gib = {
+                name: job.estimate[f"{name}_bytes"] / GIB for name in ("allocated", "reserved", "device", "required")
+            }
+            events.metrics({f"vram/predicted_{name}_gib": round(size, 3) for name, size in gib.items()})
         events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
 
 

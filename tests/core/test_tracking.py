@@ -157,6 +157,20 @@ def test_the_description_compares_memory_and_keeps_the_users_own_words(home, fol
 
     lines = client.get_run(run.info.run_id).data.tags["mlflow.note.content"].splitlines()
     assert lines[0] == "My best run."
-    assert [line for line in lines if "device" in line] == ["| device | 4.50 GiB | 4.00 GiB |"]
+    assert [" ".join(line.split()) for line in lines if "GiB" in line] == [
+        "predicted - - 4.50 GiB",
+        "measured - - 4.00 GiB",
+    ]
     assert lines[-1].startswith("    ")
     assert lines[-1].endswith("failed     bad # heading [hidden]")
+
+
+def test_a_compute_node_leaves_sqlite_to_the_login_node(home, folder):
+    EventLog(folder).note("hello")
+    outbox.request(home, folder, start=False)
+    shipper = [sys.executable, "-m", "cumulus.tracking.shipper"]
+
+    subprocess.run(shipper, env={**os.environ, "SLURM_JOB_ID": "7"}, check=True)
+
+    assert not folder.shipped.exists()
+    assert any(outbox.outbox(home).iterdir())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cumulus.console import JsonFlag, print_json
+from cumulus.errors import InputError
 from cumulus.home import Home
 from cumulus_scheduler.cli.shared import client
 
@@ -48,7 +49,7 @@ def undrain(targets: Targets = None) -> None:
 @scheduler.command()
 def start(json: JsonFlag = False) -> None:
     """Start the daemon, and return once it is ready."""
-    client()  # A mistake in the settings is better reported here than in the daemon's log.
+    _need_local_backend()
     _control().start()
     status(json)
 
@@ -76,7 +77,14 @@ def run() -> None:
     """Run the daemon in the foreground, as for a service manager."""
     from cumulus_scheduler.backends.local.daemon import serve
 
+    _need_local_backend()
     serve(Home.locate())
+
+
+def _need_local_backend() -> None:
+    """Also reports a mistake in the settings, which is better seen here than in the daemon's log."""
+    if (backend := client().settings.backend) != "local":
+        raise InputError("backend", backend, "has no daemon", "Just submit: Slurm does the scheduling.")
 
 
 def _control() -> "DaemonControl":
