@@ -1,0 +1,3 @@
+print("hello")
+with open("model.txt", "w") as file:
+    file.write("weights")
