@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from cumulus_predictor import estimate, workload_from_hints
 from cumulus_predictor.commands import tables, workloads
 
 HEADER = "model,batch_size,sequence_length,gradient_checkpointing,lora_rank,torch_version\n"
@@ -114,6 +115,13 @@ def test_options_apply_to_every_row(cumulus):
     assert alone.items() >= result.json[0].items()
 
 
+def test_a_quick_table_has_the_same_tensors(cumulus):
+    saved("jobs.csv", CLEAN)
+    full, quick = (cumulus("predict --json --from jobs.csv", option).json for option in ("--no-quick", "--quick"))
+    assert (full[0]["method"], quick[0]["method"]) == ("formula", "sweep")
+    assert [row["allocated_bytes"] for row in quick] == pytest.approx([row["allocated_bytes"] for row in full], 0.01)
+
+
 def test_a_folder_is_found_beside_the_table(cumulus, tmp_path, monkeypatch):
     expected = cumulus("predict --json --from", saved("jobs.csv", CLEAN)).json
     (tmp_path / "elsewhere").mkdir()
@@ -124,7 +132,7 @@ def test_a_folder_is_found_beside_the_table(cumulus, tmp_path, monkeypatch):
 def test_an_entry_may_be_a_jobs_hints(cumulus):
     entry = {"model_architecture": {"base_model": "small"}, "training_config": {"batch_size": 3}}
     (answer,) = cumulus("predict --json --from", saved("job.json", json.dumps(entry))).json
-    assert answer.items() <= cumulus("predict small -b 3 --json").json.items()
+    assert answer == estimate(workload_from_hints(**entry)).to_dict()
 
 
 def test_a_misspelt_column_gets_a_warning(cumulus):

@@ -1,7 +1,7 @@
 """What `cumulus predict` does, for one workload and for a table."""
 
-from collections.abc import Mapping
-from functools import partial
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,15 @@ from cumulus_predictor.commands.cards import Card
 from cumulus_predictor.commands.remedies import remedies
 from cumulus_predictor.commands.trials import Trials
 from cumulus_predictor.estimation import estimate_all
+from cumulus_predictor.result import Estimate
 
 TOO_SMALL_EXIT_CODE = 1
 
+_ROWS_WITHOUT_NOTICE = 20
+_ROWS_AT_A_TIME = 500
 
-def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, advice: bool, as_json: bool) -> int:
+
+def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, as_json: bool) -> int:
     """Print the answer, and return the exit status."""
     given = workloads.from_options(options)
     card = Card.named(given["gpu"]) if "gpu" in given else None
@@ -32,40 +36,40 @@ def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, 
     if len(sources) > 1:
         raise CumulusError(f"{sources[0]} and {sources[1]} both say what to predict. Give one of them.")
     if table:
-        return _answer_table(table, given, card, as_json)
+        return _answer_table(table, given, card, options["quick"], as_json)
     if not sources and "parameters" not in given:
         raise CumulusError(
             "Nothing to predict. Give a MODEL such as llama-3.1-8b, --from FILE or --trace FILE.py:NAME."
         )
-    return _answer_one(Workload(**given), factory, card, advice, as_json)
+    return _answer_one(Workload(**given), factory, card, options["advice"], as_json)
 
 
 def _answer_one(workload: Workload, factory: str | None, card: Card | None, advice: bool, as_json: bool) -> int:
-    estimator = partial(estimate_all, factory=factory) if factory else estimate_all
-    (estimate,) = estimator([workload])
+    (estimate,) = estimate_all([workload], factory=factory)
     if isinstance(estimate, CumulusError):
         raise estimate
     answer = estimate.to_dict()
     answer["gpus"] = {name: estimate.verdict(require_gpu(name).usable_bytes) for name in COMMON_GPUS}
     if card:
         answer |= {"gpu": card.name, "usable_bytes": card.usable_bytes, "verdict": estimate.verdict(card.usable_bytes)}
+    too_small = answer.get("verdict") == "too small"
+    if not as_json:  # The advice takes many more estimates, and the verdict need not wait for it.
+        text.show(report.one_estimate(factory or workload.model or "a transformer", answer))
     if card and advice:
-        if estimate.method == "trace":
+        trials = Trials(workload, estimate, card, factory)
+        if trials.traced:
             typer.echo("Tracing variations of the job, which can take minutes. --no-advice skips that.", err=True)
-        trials = Trials(workload, estimate, card, estimator)
-        tight = trials.largest_batch("tight", lambda size: {"batch_size": size})
-        fits = tight and trials.largest_batch("fits", lambda size: {"batch_size": size}, tight)
-        answer["largest_batch_size"] = {"fits": fits, "tight": tight}
-        too_small = answer["verdict"] == "too small"
+        tight = trials.largest_batch("tight")
+        answer["largest_batch_size"] = {"fits": tight and trials.largest_batch("fits", limit=tight), "tight": tight}
         answer["remedies"] = [remedy.to_dict() for remedy in remedies(trials)] if too_small else []
+        if not as_json:
+            text.show(list(report.advice(answer)))
     if as_json:
         print_json(answer)
-    else:
-        text.show(report.one_estimate(factory or workload.model or "a transformer", answer))
-    return TOO_SMALL_EXIT_CODE if answer.get("verdict") == "too small" else 0
+    return TOO_SMALL_EXIT_CODE if too_small else 0
 
 
-def _answer_table(path: Path, given: dict[str, Any], card: Card | None, as_json: bool) -> int:
+def _answer_table(path: Path, given: dict[str, Any], card: Card | None, quick: bool | None, as_json: bool) -> int:
     rows = workloads.read_rows(path)
     if not rows:
         raise InputError("file", str(path), "holds no workloads", "Add one a row, under the header.")
@@ -76,7 +80,9 @@ def _answer_table(path: Path, given: dict[str, Any], card: Card | None, as_json:
             readable[index] = workloads.row_workload(row, path, given)
         except CumulusError as error:
             answers[index] = {"error": f"{row.place}: {error}"}
-    for index, result in zip(readable, estimate_all(list(readable.values())), strict=True):
+    if len(readable) > _ROWS_WITHOUT_NOTICE and sys.stderr.isatty():
+        typer.echo(f"Estimating {len(readable):,} rows.", err=True)
+    for index, result in zip(readable, _estimates(list(readable.values()), quick), strict=True):
         if isinstance(result, CumulusError):
             answers[index] = {"error": f"{rows[index].place}: {result}"}
         else:
@@ -91,3 +97,12 @@ def _answer_table(path: Path, given: dict[str, Any], card: Card | None, as_json:
     if failed == len(rows) or (failed and card):
         return ERROR_EXIT_CODE
     return TOO_SMALL_EXIT_CODE if any(answer.get("verdict") == "too small" for answer in ordered) else 0
+
+
+def _estimates(jobs: list[Workload], quick: bool | None) -> Iterator[Estimate | CumulusError]:
+    """The predictor takes the quick way for a long list by itself, so to prevent that it is given short ones."""
+    if quick is not False:
+        yield from estimate_all(jobs, quick=bool(quick))
+        return
+    for start in range(0, len(jobs), _ROWS_AT_A_TIME):
+        yield from estimate_all(jobs[start : start + _ROWS_AT_A_TIME])

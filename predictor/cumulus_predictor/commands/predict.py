@@ -40,6 +40,7 @@ def predict(
     ] = None,
     gpu: Annotated[Text, typer.Option(metavar="NAME", help="Judge the job against a GPU, or a size: 24Gi.")] = None,
     advice: Annotated[bool, _flag("advice", "With --gpu, search for the largest batch and for what would fit.")] = True,
+    quick: Annotated[Flag, _flag("quick", "With --from, skip the allocator's replay. Default: over 600 rows.")] = None,
     json: JsonFlag = False,
     batch_size: Annotated[Text, _count("Samples per GPU.", "--batch-size", "-b")] = None,
     sequence_length: Annotated[Text, _count("Tokens per sample.", "--sequence-length", "--seq-len", "-s")] = None,
@@ -61,7 +62,7 @@ def predict(
     loss: Annotated[Text, _choice("loss")] = None,
     lora_rank: Annotated[Text, _count("Train LoRA adapters of this rank.")] = None,
     lora_targets: Annotated[Text, typer.Option(metavar="NAMES", help="Such as q_proj,v_proj or all-linear.")] = None,
-    lora_dropout: Annotated[Flag, _flag("lora-dropout", "The adapters have dropout.")] = None,
+    lora_dropout: Annotated[Text, typer.Option(metavar="RATE", help="The adapters' dropout, such as 0.05.")] = None,
     adapter_dtype: Annotated[Text, _choice("adapter_dtype")] = None,
     quantization: Annotated[Text, _choice("quantization")] = None,
     kbit_upcast: Annotated[Flag, _flag("kbit-upcast", "PEFT casts the unquantised weights to fp32.")] = None,
@@ -90,4 +91,4 @@ def predict(
     """
     from cumulus_predictor.commands import answers
 
-    raise typer.Exit(answers.run(context.params, table=table, factory=trace, advice=advice, as_json=json))
+    raise typer.Exit(answers.run(context.params, table=table, factory=trace, as_json=json))

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 from cumulus.workload import Workload
 from cumulus_predictor.commands.trials import Changes, Trials
 from cumulus_predictor.result import Verdict
 
+_GOALS: tuple[Verdict, ...] = ("tight", "fits")
+_MOST_PARTS = 1024
 _USUAL_RANK = 16
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 
@@ -19,7 +20,7 @@ class Change:
     description: str
     workload: Changes
     saving_bytes: int = 0
-    """How much it lowers `minimum_bytes`, after the changes before it."""
+    """How much it lowers `allocated_bytes`, given the remedy's other changes."""
 
     @property
     def options(self) -> str:
@@ -44,38 +45,63 @@ def remedies(trials: Trials) -> list[Remedy]:
     """The cheapest way to run at all and, if that leaves no margin, the cheapest way to fit with one."""
     job = replace(trials.workload, **trials.estimate.assumed)
     ladder = [*_free_changes(job), *_slower_changes(job), *_deeper_changes(job, trials.card.half_dtype)]
-    # A model may refuse a change, as a user's own module does checkpointing. Only a trace can tell.
-    if trials.estimate.method == "trace":
-        for change in list(ladder):
-            if change.workload.keys() & {"gradient_checkpointing", "lora_rank"}:
-                ladder = [other for other in ladder if other is not change or trials.estimates([change.workload])[0]]
+    if trials.traced:
+        # A model may refuse a change, as a user's own module does checkpointing, and would then refuse all above it.
+        doubtful = [change for change in ladder if change.workload.keys() & {"gradient_checkpointing", "lora_rank"}]
+        for change, estimate in zip(doubtful, trials.estimates([item.workload for item in doubtful]), strict=True):
+            if estimate is None:
+                ladder.remove(change)
         trials.estimates(_accumulated(ladder))
     found: list[Remedy] = []
-    for goal in ("tight", "fits"):
-        if not (found and found[0].verdict == "fits") and (remedy := _cheapest(trials, ladder, goal)):
+    for goal in _GOALS:
+        if not (found and found[0].verdict == "fits") and (remedy := _remedy(trials, ladder, goal)):
             found.append(remedy)
     return found
 
 
-def _cheapest(trials: Trials, ladder: list[Change], goal: Verdict) -> Remedy | None:
+def _remedy(trials: Trials, ladder: list[Change], goal: Verdict) -> Remedy | None:
+    # Quick estimates lead the search. What a full one then contradicts is not chosen again.
+    while chosen := _with_fewest_batches(trials, _cheapest(trials, ladder, goal), goal):
+        if trials.reaches(_merged(chosen), goal):
+            break
+    else:
+        return None
+    (final,) = filter(None, trials.estimates([_merged(chosen)]))
+    changes = [replace(change, saving_bytes=_saving(trials, change, chosen)) for change in chosen]
+    return Remedy(changes, final.verdict(trials.card.usable_bytes), final.minimum_bytes, final.required_bytes)
+
+
+def _saving(trials: Trials, change: Change, chosen: list[Change]) -> int:
+    # Quantised weights cannot be trained without adapters, so those are judged on the weights as they were.
+    others = _merged([other for other in chosen if other is not change])
+    if "lora_rank" in change.workload:
+        others.pop("quantization", None)
+    before, after = trials.estimates([others, others | change.workload], quick=True)
+    return before.allocated_bytes - after.allocated_bytes if before and after else 0
+
+
+def _cheapest(trials: Trials, ladder: list[Change], goal: Verdict) -> list[Change]:
     """Climb the ladder only as far as it takes, and then leave out each rung that is not needed."""
     steps = _accumulated(ladder)
-    height = bisect_left(steps, True, key=lambda step: trials.reach([step], goal)[0])
-    if height == len(steps):
-        return None
-    chosen = ladder[:height]
+    height = bisect_left(steps, True, key=lambda step: trials.reaches(step, goal, quick=True))
+    chosen = ladder[:height] if height < len(steps) else []
     for change in reversed(chosen[:-1]):
-        if trials.reach([_merged(rest := [other for other in chosen if other is not change])], goal)[0]:
+        if trials.reaches(_merged(rest := [other for other in chosen if other is not change]), goal, quick=True):
             chosen = rest
-    if (smaller := next((change for change in chosen if "batch_size" in change.workload), None)) is not None:
-        job, others = trials.workload, _merged(chosen)
-        size = trials.largest_batch(goal, lambda n: others | _split(job, n).workload, (job.batch_size or 1) - 1)
-        chosen[chosen.index(smaller)] = _split(job, size)
-    estimates = [estimate for estimate in trials.estimates(_accumulated(chosen)) if estimate]
-    savings = [before.minimum_bytes - after.minimum_bytes for before, after in pairwise(estimates)]
-    changes = [replace(change, saving_bytes=saving) for change, saving in zip(chosen, savings, strict=True)]
-    final = estimates[-1]
-    return Remedy(changes, final.verdict(trials.card.usable_bytes), final.minimum_bytes, final.required_bytes)
+    return chosen
+
+
+def _with_fewest_batches(trials: Trials, chosen: list[Change], goal: Verdict) -> list[Change]:
+    """The ladder splits the batch into single samples. Larger parts are faster, if there is room for them."""
+    if not (smaller := next((change for change in chosen if "batch_size" in change.workload), None)):
+        return chosen
+    whole = trials.workload.batch_size or 1
+    sizes = sorted({-(-whole // parts) for parts in range(2, min(whole, _MOST_PARTS) + 1)} | {1}, reverse=True)
+    options = [[_split(trials.workload, size) if change is smaller else change for change in chosen] for size in sizes]
+    first = bisect_left(
+        options, True, hi=len(options) - 1, key=lambda it: trials.reaches(_merged(it), goal, quick=True)
+    )
+    return options[first]
 
 
 def _merged(changes: Sequence[Change]) -> Changes:

@@ -41,10 +41,10 @@ def one_estimate(name: str, answer: Answer) -> list[str]:
     for verdict, colour in _COLOURS.items():
         if names := [gpu for gpu, its in answer["gpus"].items() if its == verdict]:
             lines.append(f"{typer.style(verdict.capitalize(), fg=colour)}: {', '.join(names)}")
-    return [*lines, "", *_on_card(answer)] if "verdict" in answer else lines
+    return [*lines, "", _on_card(answer)] if "verdict" in answer else lines
 
 
-def _on_card(answer: Answer) -> Iterator[str]:
+def _on_card(answer: Answer) -> str:
     usable, verdict = answer["usable_bytes"], answer["verdict"]
     detail = {
         "fits": f"with {format_size(usable - answer['required_bytes'])} to spare",
@@ -52,11 +52,12 @@ def _on_card(answer: Answer) -> Iterator[str]:
         "too small": f"by {format_size(answer['minimum_bytes'] - usable)}",
     }[verdict]
     word = typer.style(verdict, fg=_COLOURS[verdict], bold=True)
-    yield f"{answer['gpu']} ({format_size(usable)} usable): {word}, {detail}."
-    if "remedies" not in answer:
-        return
+    return f"{answer['gpu']} ({format_size(usable)} usable): {word}, {detail}."
+
+
+def advice(answer: Answer) -> Iterator[str]:
     yield f"Largest batch size: {_batch_sizes(**answer['largest_batch_size'])}."
-    if verdict == "too small" and not answer["remedies"]:
+    if answer["verdict"] == "too small" and not answer["remedies"]:
         yield "No usual change makes it run there. It needs shorter samples, a smaller model or a larger GPU."
     for remedy in answer["remedies"]:
         outcome = "fit" if remedy["verdict"] == "fits" else "run, tightly"
@@ -67,7 +68,7 @@ def _on_card(answer: Answer) -> Iterator[str]:
 
 
 def _saving(size_bytes: int) -> str:
-    return f"saves {format_size(size_bytes)}" if size_bytes > 0 else "helps with the others"
+    return f"saves {format_size(size_bytes)}" if size_bytes > 0 else "wastes less in the cache"
 
 
 def _batch_sizes(fits: int, tight: int) -> str:

@@ -1,66 +1,84 @@
 """Variations of one job, tried against one GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from cumulus.errors import CumulusError
 from cumulus.workload import Workload
 from cumulus_predictor.commands.cards import Card
-from cumulus_predictor.result import Estimate, Verdict
+from cumulus_predictor.estimation import estimate_all
+from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS
+from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate, Verdict
 
 LARGEST_BATCH = 65_536
 
 Changes = dict[str, Any]
-Estimator = Callable[[Sequence[Workload]], Sequence[Estimate | CumulusError]]
 
-_GUESSES_BEFORE_HALVING = 5
+_PER_SAMPLE = (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH, ALLOCATOR_CACHE)
+_GUESSES_BEFORE_HALVING = 6
+# A quick estimate may overstate what a variation needs by about this much.
+_QUICK_EXCESS: dict[Verdict, float] = {"tight": 1.02, "fits": 1.15}
 
 
 class Trials:
     """Estimates each variation once, and several in one call where it can, since a trace starts a process."""
 
-    def __init__(self, workload: Workload, estimate: Estimate, card: Card, estimator: Estimator) -> None:
-        self.workload, self.estimate, self.card, self._estimator = workload, estimate, card, estimator
-        self._known: dict[Workload, Estimate | CumulusError] = {workload: estimate}
+    def __init__(self, workload: Workload, estimate: Estimate, card: Card, factory: str | None) -> None:
+        self.workload, self.estimate, self.card, self._factory = workload, estimate, card, factory
+        self.traced = estimate.method == "trace"
+        self._full: dict[Workload, Estimate | CumulusError] = {workload: estimate}
+        self._quick: dict[Workload, Estimate | CumulusError] = {}
 
-    def estimates(self, variations: Sequence[Changes]) -> list[Estimate | None]:
-        """None for a variation that the model does not allow."""
+    def estimates(self, variations: Sequence[Changes], *, quick: bool = False) -> list[Estimate | None]:
+        """None for a variation that the model does not allow. A quick one is exact only in its allocated bytes."""
+        known = self._quick if quick and not self.traced else self._full
         workloads = [replace(self.workload, **changes) for changes in variations]
-        if new := [workload for workload in dict.fromkeys(workloads) if workload not in self._known]:
-            self._known.update(zip(new, self._estimator(new), strict=True))
-        return [result if isinstance(result := self._known[workload], Estimate) else None for workload in workloads]
+        if new := [workload for workload in dict.fromkeys(workloads) if workload not in known]:
+            known.update(zip(new, estimate_all(new, factory=self._factory, quick=known is self._quick), strict=True))
+        found = (self._full.get(workload) or known[workload] for workload in workloads)
+        return [result if isinstance(result, Estimate) else None for result in found]
 
-    def reach(self, variations: Sequence[Changes], goal: Verdict) -> list[bool]:
-        return [_needed(estimate, goal) <= self.card.usable_bytes for estimate in self.estimates(variations)]
+    def reaches(self, changes: Changes, goal: Verdict, *, quick: bool = False) -> bool:
+        """A quick answer errs towards yes, until the full one has been asked for."""
+        (estimate,) = self.estimates([changes], quick=quick)
+        excess = _QUICK_EXCESS[goal] if estimate and estimate.method == "sweep" else 1
+        return _needed(estimate, goal) <= excess * self.card.usable_bytes
 
-    def largest_batch(self, goal: Verdict, vary: Callable[[int], Changes], limit: int = LARGEST_BATCH) -> int:
-        """A batch size that reaches `goal` while the next does not, or 0. `vary` gives the changes for a size.
+    def largest_batch(self, goal: Verdict, limit: int = LARGEST_BATCH) -> int:
+        """A batch size that reaches `goal` while the next does not, or 0.
 
         Memory is nearly linear in the batch, so following a line takes fewer estimates than halving does.
         """
+        job, room = self.workload, self.card.usable_bytes
+        tried = (other.batch_size for other in self._full if replace(other, batch_size=job.batch_size) == job)
+        sizes = [size for size in tried if size and size <= limit] or [1]
         needs: dict[int, float] = {}
-        room, good, bad = self.card.usable_bytes, 0, limit + 1
-        sizes = [min(self.workload.batch_size or 1, limit)]
+        guesses = 0
         while True:
-            for size, estimate in zip(sizes, self.estimates([vary(size) for size in sizes]), strict=True):
-                needs[size] = _needed(estimate, goal)
-            bad = min((size for size, need in needs.items() if need > room), default=bad)
+            estimates = self.estimates([{"batch_size": size} for size in sizes])
+            needs |= {size: _needed(estimate, goal) for size, estimate in zip(sizes, estimates, strict=True)}
+            bad = min((size for size, need in needs.items() if need > room), default=limit + 1)
             good = max((size for size in needs if size < bad), default=0)
             if bad - good == 1:
                 return good
-            guess = _along_line(needs, room) if len(needs) <= _GUESSES_BEFORE_HALVING * len(sizes) else None
+            guesses += 1
+            points = needs if len(needs) > 1 else {0: needs[sizes[0]] * _fixed_share(estimates[0]), **needs}
+            guess = _along_line(points, room) if guesses <= _GUESSES_BEFORE_HALVING else None
             if guess is None:
                 guess = 1 if not good else (good + bad) // 2 if bad <= limit else 4 * good
-            sizes = [max(good + 1, min(guess, bad - 1))]
-            if self.estimate.method == "trace" and sizes[0] + 1 < bad:
-                sizes.append(sizes[0] + 1)
+            size = max(good + 1, min(guess, bad - 1))
+            sizes = [size, size + 1] if self.traced and size + 1 < bad else [size]
 
 
 def _needed(estimate: Estimate | None, goal: Verdict) -> float:
     if estimate is None:
         return float("inf")
     return estimate.required_bytes if goal == "fits" else estimate.minimum_bytes
+
+
+def _fixed_share(estimate: Estimate | None) -> float:
+    return 1 - sum(estimate.breakdown.get(kind, 0) for kind in _PER_SAMPLE) / estimate.device_bytes if estimate else 1
 
 
 def _along_line(needs: dict[int, float], room: int) -> int | None:

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from cumulus_predictor.jobs.loop import Job
 from cumulus_predictor.plan import Plan
 
-# The weights are in their type already, so only autocast is left to Lightning.
+# The weights are in their type already, so Lightning is left with the scaling of fp16 gradients.
 _PRECISIONS: dict[str | None, Any] = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
@@ -21,7 +21,9 @@ class _Module(LightningModule):
         self.networks = torch.nn.ModuleList([*job.companions, job.model])
 
     def training_step(self, _batch: object) -> torch.Tensor:
-        return self._job.forward()[0]
+        # The job enters autocast itself, for just the networks that its workload says run in it.
+        with torch.autocast(self.device.type, enabled=False):
+            return self._job.forward()[0]
 
     def configure_optimizers(self) -> Any:
         return self._job.optimizers
