@@ -187,7 +187,7 @@ class Fit:
             store.resumed_from(self.opened.newest)
         writer = Writer(store, self._layout, attempt.events if self.ranks.is_first else None)
         self.saving = Saving(internals, self._options, self.ranks, self._flag, writer, self._draft)
-        internals.watch_batches(before=self.saving.before_batch, after=self._after_batch)
+        internals.watch_batches(before=self._before_batch, after=self._after_batch)
         if self._tracker is not None:
             self._tracker.log_parameters()
             internals.watch_metrics(self._tracker.receive)
@@ -217,6 +217,11 @@ class Fit:
                 self.opened.attempt.events.note(f"not exact: {'; '.join(differences)}")
         self.saving.stop_if_asked(stage)
         return stage
+
+    def _before_batch(self) -> None:
+        assert self.saving is not None
+        self._progress.attributes()
+        self.saving.before_batch()
 
     def _after_batch(self) -> None:
         assert self.saving is not None

@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 import torch
 
-from cumulus.files import check_format
 from cumulus.snapshot import snapshot
 from lightning_cumulus import rank_state
 from lightning_cumulus.adapter import Internals, load_loop_state, loop_data, loop_state
 from lightning_cumulus.buckets import BucketOrder
 from lightning_cumulus.checkpoints import left_out, shards
-from lightning_cumulus.checkpoints.files import FORMAT_VERSION, KEY
+from lightning_cumulus.checkpoints.files import FORMAT_VERSION, KEY, check_version
 from lightning_cumulus.data.feed import Feed
 from lightning_cumulus.data.loaders import Observer
+from lightning_cumulus.module_attributes import ModuleAttributes
 from lightning_cumulus.options import Options
 from lightning_cumulus.ranks import Ranks
 from lightning_cumulus.signals import StopFlag
@@ -35,6 +35,7 @@ class Progress:
         self._optimizer_settings: list[dict[str, Any]] = []
         self._skippable: left_out.Fingerprints = {}
         self._changed_skippable = False
+        self._attributes: ModuleAttributes | None = None
         self.buckets = BucketOrder(None)
 
     def expect_resume(self, expected: bool) -> None:
@@ -55,6 +56,13 @@ class Progress:
             # What came from the checkpoint is not something that the script loads by itself.
             self._skippable = {name: mark for name, mark in self._skippable.items() if name in saved["left_out"]}
 
+    def attributes(self) -> ModuleAttributes:
+        """First called once the start hooks have run: what they set up, they set up again in every attempt."""
+        if self._attributes is None:
+            bare = self._internals.lightning().LightningModule()
+            self._attributes = ModuleAttributes(self._trainer.lightning_module, bare)
+        return self._attributes
+
     def take_down(self, stage: Stage) -> dict[str, Any]:
         """A Lightning checkpoint whose tensors are the live ones. All ranks call this; the first gets all of it."""
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -65,6 +73,7 @@ class Progress:
             "validation": self._validation.state(in_use=False),
             "loops": loop_state(self._internals),
             "module": rank_state.module_state(trainer),
+            "attributes": self.attributes().capture(),
             "should_stop": trainer.should_stop,
         }
         if state["train"] and not rank_state.can_pack(state["train"].get("ahead")):
@@ -97,7 +106,7 @@ class Progress:
         """This rank's part of a checkpoint, or None if it has none that can be loaded."""
         if KEY not in checkpoint:
             return None
-        check_format(checkpoint[KEY].get("format_version"), FORMAT_VERSION, where)
+        check_version(checkpoint, where)
         packed, device = checkpoint[KEY]["ranks"], self._trainer.strategy.root_device
         try:
             return rank_state.unpack(packed[self._ranks.rank % len(packed)], trusted=trusted, device=device)
@@ -122,6 +131,7 @@ class Progress:
             for feed, position in feeds:
                 feed.restore_generators(position)
         rank_state.load_module_state(self._trainer, state["module"])
+        self.attributes().restore(state["attributes"], self._differences.append)
         load_loop_state(internals, state["loops"])
         self._trainer.should_stop = state["should_stop"]
         for name, parameter in self._trainer.lightning_module.named_parameters():

@@ -12,7 +12,7 @@ from cumulus.files import replacing
 from cumulus.storage import Location
 from lightning_cumulus.checkpoints import shards
 from lightning_cumulus.checkpoints.background import Background
-from lightning_cumulus.checkpoints.files import MAIN_FILE, write
+from lightning_cumulus.checkpoints.files import MAIN_FILE, check_version, write
 
 
 class CumulusCheckpointIO(CheckpointIO):
@@ -45,6 +45,7 @@ class CumulusCheckpointIO(CheckpointIO):
         file = main_file(path)
         with file.open("rb") as stream:
             checkpoint = torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only)
+        check_version(checkpoint, file.url)
         return shards.filled(
             checkpoint, Location(file.filesystem, file.path.rpartition("/")[0]), trusted=weights_only is False
         )

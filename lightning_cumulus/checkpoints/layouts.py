@@ -6,7 +6,7 @@ from cumulus import snapshot
 from cumulus.checkpoints import Checkpoint, CheckpointStore, StoredFile
 from cumulus.storage import Location
 from lightning_cumulus.checkpoints import shards
-from lightning_cumulus.checkpoints.files import MAIN_FILE, write
+from lightning_cumulus.checkpoints.files import MAIN_FILE, check_version, write
 from lightning_cumulus.ranks import Ranks
 
 
@@ -24,6 +24,7 @@ class SingleFile:
         """Either layout reads both, since a run may come back with another strategy."""
         with checkpoint.open(MAIN_FILE) as stream:
             main = snapshot.load(stream, "torch")
+        check_version(main, checkpoint.location.url)
         return shards.filled(main, checkpoint.location, trusted=True, mesh=self._mesh())
 
     def close(self) -> None:

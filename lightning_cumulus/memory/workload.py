@@ -74,6 +74,7 @@ def infer_workload(trainer: Any, batches: Batches) -> Workload:
             getattr(part, "gradient_checkpointing", None) is True for part in module.modules()
         ),
         "drops_outputs": True,
+        "late_zero_grad": module.automatic_optimization,
         "ema": any("WeightAveraging" in kind.__name__ for item in trainer.callbacks for kind in type(item).__mro__),
         "expandable_segments": "expandable_segments:true" in allocator.replace(" ", "").lower(),
         "torch_version": str(torch.__version__),

@@ -3,8 +3,11 @@
 import os
 import random
 import signal
+from collections import defaultdict
 
 import pytest
+import torch
+import toy
 from cases import CASES, PLACES
 
 
@@ -73,6 +76,49 @@ def test_a_long_validation_is_left_and_run_again_with_the_weights_from_before_it
     assert [line[0] for line in runs.trace()] == ["train"] * 6
     assert runs.here(config) == 0
     assert runs.trace() == expected
+
+
+class Remembering(toy.Model):
+    """It counts its own steps, and averages the epoch's losses by hand, as Lightning's manual suggests."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.losses, self.total, self.by_label = 0, [], torch.zeros(()), defaultdict(lambda: 0.0)
+
+    def on_train_start(self):
+        self.watched = [self.temperature]
+
+    def training_step(self, batch, batch_idx):
+        self.steps += 1
+        self.losses.append(super().training_step(batch, batch_idx) * min(1, self.steps / 10))
+        self.total += self.losses[-1].detach()
+        self.by_label[int(batch[1][0])] += 1
+        return self.losses[-1]
+
+    def on_train_epoch_end(self):
+        self.log_dict({"mean": torch.stack(self.losses).mean(), "total": self.total, "zeros": self.by_label[0]})
+        self.log("temperature", self.watched[0])
+        self.losses.clear()
+
+
+def test_what_the_module_keeps_in_plain_attributes_is_put_back(runs, monkeypatch, caplog):
+    monkeypatch.setattr(toy, "Model", lambda *_: Remembering())
+    expected = runs.uninterrupted({})
+    assert [runs.here({}, stop_at=place) for place in (*PLACES, None)] == [75] * len(PLACES) + [0]
+    assert runs.trace() == expected
+    assert "not exact" not in caplog.text
+
+
+def test_an_object_that_the_module_builds_on_its_first_step_is_built_again_and_named(runs, monkeypatch, caplog):
+    class Building(Remembering):
+        def training_step(self, batch, batch_idx):
+            if not self.steps:
+                self.scale = lambda loss: 2 * loss
+            return self.scale(super().training_step(batch, batch_idx))
+
+    monkeypatch.setattr(toy, "Model", lambda *_: Building())
+    assert [runs.here({}, stop_at="train 0 5"), runs.here({})] == [75, 0]
+    assert "not exact: the module's scale, steps, total could not be put back" in caplog.text
 
 
 def test_a_signal_during_accumulation_waits_for_the_optimizer_step(runs):

@@ -27,7 +27,7 @@ def test_three_ranks_stop_together_and_resume_to_the_same_bits(runs):
     runs.ranks(3, config, stop_at="train 0 1", STOP_RANKS="2", expect=75)
     assert [runs.batches(rank=rank) for rank in range(3)] == [[(0, 0), (0, 1)]] * 3
     runs.ranks(3, config, stop_at="validation 0 1", STOP_RANKS="0", expect=75)
-    runs.ranks(3, config)
+    assert "not exact" not in runs.ranks(3, config).output
     for rank in range(3):
         assert runs.trace(rank=rank) == runs.trace("stock", rank)
 

@@ -245,7 +245,7 @@ class Witness(pl.Callback):
         seen = [part[2].tolist() for part in parts], checksum(part[0] for part in parts)
         self.write(trainer, "train", trainer.current_epoch, batch_idx, trainer.global_step, rate, *seen)
 
-    def on_validation_batch_start(self, trainer, module, batch, batch_idx):
+    def on_validation_batch_start(self, trainer, module, batch, batch_idx, dataloader_idx=0):
         if not trainer.sanity_checking:
             self.reach(trainer, "validation", trainer.current_epoch, batch_idx)
 
@@ -270,8 +270,6 @@ def make_trainer(config, protection=None):
         "early_stopping": lambda: callbacks.EarlyStopping("val_loss", patience=2),
         "best": lambda: callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2),
         "by_steps": lambda: callbacks.ModelCheckpoint("by_steps", every_n_train_steps=5, save_last=True),
-        "swa": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1),
-        "tqdm": callbacks.TQDMProgressBar,
         "averaging": lambda: callbacks.EMAWeightAveraging(decay=0.5),
     }
     options = {"max_epochs": 3, "accelerator": "cpu", "logger": False, "enable_progress_bar": False}
