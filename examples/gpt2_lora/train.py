@@ -28,7 +28,7 @@ class Tuner(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.AdamW([weight for weight in self.parameters() if weight.requires_grad], lr=3e-3)
+        return torch.optim.AdamW([weight for weight in self.parameters() if weight.requires_grad], lr=1e-3)
 
 
 def tokenize(lines):

@@ -37,6 +37,7 @@ class Denoiser(lightning.LightningModule):
 lightning.seed_everything(0)
 denoiser = Denoiser()
 pairs = TensorDataset(torch.randn(12, 4, 8, 8), torch.randn(12, 6, 32))
-trainer = lightning.Trainer(max_steps=9, devices=1, callbacks=[CumulusCallback()], enable_progress_bar=False)
+quietly = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+trainer = lightning.Trainer(max_steps=9, devices=1, log_every_n_steps=1, callbacks=[CumulusCallback()], **quietly)
 trainer.fit(denoiser, DataLoader(pairs, batch_size=4, shuffle=True))
 denoiser.unet.save_lora_adapter("adapters")

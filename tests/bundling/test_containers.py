@@ -53,9 +53,13 @@ def root(tmp_path_factory):
     """A filesystem with a shell and a bare Python: no torch, no fsspec, no Cumulus."""
     root, python = tmp_path_factory.mktemp("root"), Path(sys.executable).resolve()
     library = Path(sysconfig.get_path("stdlib"))
-    unused = shutil.ignore_patterns("site-packages", "test", "config-*", "idlelib", "_tkinter*", "*.opt-?.pyc")
+    # Every container is a full copy of it.
+    unused = shutil.ignore_patterns(
+        *("site-packages", "test", "_test*", "config-*", "idlelib", "lib2to3", "pydoc_data", "*tkinter*", "turtle*"),
+        *("_codecs_*", "_curses*", "_sqlite3*", "_decimal*", "*.opt-?.pyc"),
+    )
     shutil.copytree(library, root / library.relative_to("/"), ignore=unused)
-    programs = [python, "/bin/sh", *library.glob("lib-dynload/*.so")]
+    programs = [python, "/bin/sh", *root.rglob("*.so")]
     needed = re.findall(r"\s(/\S+) \(0x", subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout)
     for file in map(Path, {python, "/bin/sh", *needed}):
         (root / file.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,9 @@ class Example:
             [sys.executable, *command], cwd=self.cluster.folder, env=environment, stdout=subprocess.PIPE, text=True
         )
         try:
-            self.job_id = process.stdout.readline().split()[-1]
+            words = process.stdout.readline().split()
+            assert words, "Nothing was submitted. See the captured standard error."
+            self.job_id = words[-1]
             if evict_after:
                 self.cluster.wait_for_output(self.job_id, "paused")
                 self.cluster.run("pass", priority=9)
