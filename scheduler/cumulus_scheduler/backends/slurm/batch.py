@@ -179,24 +179,25 @@ class Batch:
         """
         for tries in itertools.count():
             try:
-                stop = self._cause(read_job(self._slurm_id))
+                job = read_job(self._slurm_id)
                 break
             except SlurmError as error:
                 print(error, file=sys.stderr)
                 pause = min(tries, _LONGEST_PAUSE_SECONDS)
                 if not isinstance(error, OutageError) or (tries and self._flag.wait(pause)):
                     return False
-        self._is_requeued |= stop == "requeued"
+        self._is_requeued |= job is not None and job.restarts > self._restarts
+        stop = self._cause(job)
         self._ledger.change(lambda entry: endings.with_stop(entry, stop) if self._is_current(entry) else None)
         return True
 
     def _cause(self, job: SlurmJob | None) -> Stop | None:
         if job is None:
             return None
-        if job.restarts > self._restarts:
-            return "requeued"
         if job.is_preempted:
             return "preempted"
+        if job.restarts > self._restarts:
+            return "requeued"
         if job.state == "TIMEOUT" or job.reason == "TimeLimit":
             return "time limit"
         if job.state in ("COMPLETING", "CANCELLED"):

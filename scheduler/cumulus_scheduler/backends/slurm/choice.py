@@ -221,9 +221,11 @@ def _slurm_would_take(host: Host, kind: GpuClass | None, constraint: str | None)
 
 
 def _refused(inventory: Inventory, names: set[str], hosts: list[Host], job: Job, request: Request) -> InputError:
+    if not hosts:
+        fix = "Look at include_nodes and exclude_nodes, or give drained ones back with `cumulus undrain`."
+        return InputError("job", job.name, f"has no node left to run on in {_named(names)}", fix)
     nodes = [_node(host, None, only_free=False) for host in hosts]
-    reason = refusal(nodes, _with_host_needs(job, request)) if hosts else "All of its nodes are left out."
-    reason = reason or "No one kind of GPU is there in that number."
+    reason = refusal(nodes, _with_host_needs(job, request)) or "No one kind of GPU is there in that number."
     others = [
         name
         for name in inventory.partitions.keys() - names
