@@ -85,3 +85,25 @@ def driver(nvml_library, tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     yield hardware
     hardware.close()
+
+
+@pytest.fixture
+def wheel(tmp_path, monkeypatch):
+    """Builds wheels in a folder that is pip's only source."""
+    from wheels import build_wheel
+
+    folder = tmp_path / "wheels"
+    folder.mkdir()
+    monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
+    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)
+    return lambda *arguments, **options: build_wheel(folder, *arguments, **options)
+
+
+@pytest.fixture(scope="session")
+def image_root(tmp_path_factory):
+    """A folder that Apptainer runs as it is, and that Podman can import."""
+    from image_root import build_root
+
+    return build_root(tmp_path_factory.mktemp("root"))

@@ -8,8 +8,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import sysconfig
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -49,30 +47,7 @@ def need(*programs):
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    """A filesystem with a shell and a bare Python: no torch, no fsspec, no Cumulus."""
-    root, python = tmp_path_factory.mktemp("root"), Path(sys.executable).resolve()
-    library = Path(sysconfig.get_path("stdlib"))
-    # Every container is a full copy of it.
-    unused = shutil.ignore_patterns(
-        *("site-packages", "test", "_test*", "config-*", "idlelib", "lib2to3", "pydoc_data", "*tkinter*", "turtle*"),
-        *("_codecs_*", "_curses*", "_sqlite3*", "_decimal*", "*.opt-?.pyc"),
-    )
-    shutil.copytree(library, root / library.relative_to("/"), ignore=unused)
-    programs = [python, "/bin/sh", *root.rglob("*.so")]
-    needed = re.findall(r"\s(/\S+) \(0x", subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout)
-    for file in map(Path, {python, "/bin/sh", *needed}):
-        (root / file.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, root / file.relative_to("/"))
-    (root / "bin/python3").symlink_to(python)
-    for folder in ("tmp", "etc"):
-        (root / folder).mkdir(exist_ok=True)
-    (root / "this-is-the-image").touch()
-    return root
-
-
-@pytest.fixture(scope="module")
-def podman(root, tmp_path_factory):
+def podman(image_root, tmp_path_factory):
     need("podman", "runc")
     folder = tmp_path_factory.mktemp("podman")
     (folder / "containers.conf").write_text(CONTAINERS_CONF.format(folder))
@@ -80,7 +55,7 @@ def podman(root, tmp_path_factory):
         f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/images"\nrunroot = "{folder}/run"\n'
     )
     with tarfile.open(folder / "root.tar", "w") as archive:
-        archive.add(root, ".")
+        archive.add(image_root, ".")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CONTAINERS_CONF", str(folder / "containers.conf"))
         patch.setenv("CONTAINERS_STORAGE_CONF", str(folder / "storage.conf"))
@@ -109,7 +84,7 @@ def image(request, cluster, monkeypatch):
     if runtime == "apptainer":
         need("apptainer")
         cluster.configure(container_runtime=runtime, container_options=["--no-privs"], simulated_gpus=[24, 24])
-        yield str(request.getfixturevalue("root"))
+        yield str(request.getfixturevalue("image_root"))
         return
     request.getfixturevalue("podman")
     if runtime == "docker":
