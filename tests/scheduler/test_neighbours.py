@@ -1,7 +1,12 @@
 import fcntl
 import os
 import stat
+import subprocess
+import sys
+import tempfile
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +127,30 @@ def test_two_daemons_that_race_never_book_the_same_memory(cluster, colleague, tm
         arrays = list(pool.map(run_array, [cluster, colleague]))
 
     assert [cluster.client.get_status(arrays[0]), colleague.client.get_status(arrays[1])] == ["succeeded"] * 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_another_user_sees_a_share_but_can_neither_change_it_nor_enter_the_home():
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        folder = Path(name)
+        folder.chmod(0o1777)
+        home = Home(folder / "home").create()
+        descriptor = Reservations(folder, home).publish({"GPU-0": 5})
+        (share,) = folder.glob("cumulus-share-*")
+        code = f"""
+            import os, pathlib, pytest
+            from cumulus.home import Home
+            from cumulus_scheduler.backends.local.reservations import Reservation, Reservations
+            os.setgroups([]); os.setgid(65534); os.setuid(65534)
+            share, home = pathlib.Path({str(share)!r}), pathlib.Path({str(home.root)!r})
+            assert Reservations(share.parent, Home(home)).read() == [Reservation({{"GPU-0": 5}}, None, False)]
+            for forbidden in (share.unlink, lambda: share.write_text(""), lambda: os.listdir(home)):
+                pytest.raises(PermissionError, forbidden)
+        """
+        result = subprocess.run([sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True)
+        os.close(descriptor)
+
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_share_ends_with_its_holder_and_rubbish_in_the_folder_is_passed_over(home, tmp_path):

@@ -1,3 +1,0 @@
-print("hello")
-with open("model.txt", "w") as file:
-    file.write("weights")

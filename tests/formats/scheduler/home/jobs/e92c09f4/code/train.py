@@ -1,0 +1,4 @@
+from pathlib import Path
+
+print("hello")
+Path("model.txt").write_text("weights")
