@@ -42,6 +42,8 @@ def read_nodes(path: Path) -> list[Node]:
         if not row["sn"] or row["sn"] in nodes:
             raise InputError(f"{where}: sn", row["sn"], "is empty or repeated", "Give each node a name of its own.")
         gpus = tuple(Gpu(str(i), row["model"], CARD_BYTES) for i in range(_number(where, row, "gpu", _MOST_GPUS)))
+        if gpus and not row["model"]:
+            raise InputError(f"{where}: node", row["sn"], "has GPUs of no model", "Name the model, or remove the row.")
         cpu_milli, ram_bytes = _number(where, row, "cpu_milli"), _number(where, row, "memory_mib") * MIB
         nodes[row["sn"]] = Node(row["sn"], gpus, cpu_milli, ram_bytes)
     if not any(node.gpus for node in nodes.values()):
@@ -87,12 +89,12 @@ def remix(tasks: Sequence[Task], mix: str) -> list[Task]:
 
 
 def _rows(path: Path, required: tuple[str, ...]) -> Iterator[tuple[str, dict[str, str]]]:
-    fix = f"Use a CSV file like those at {PUBLISHED_AT}."
+    fix = f"Use a comma-separated file with the header on top, like those at {PUBLISHED_AT}."
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.reader(file, strict=True)
             rows = (cells for cells in ([cell.strip() for cell in row] for row in reader) if any(cells))
-            header = next(rows, [])
+            header = [name.lower() for name in next(rows, [])]
             if unclear := [name for name in required if header.count(name) != 1]:
                 raise InputError("file", str(path), f"needs exactly one column each of {', '.join(unclear)}", fix)
             for cells in rows:

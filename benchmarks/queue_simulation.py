@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal
 
+from cumulus_scheduler.lifecycle import GROWTH_AFTER_OOM
 from cumulus_scheduler.placement import Evict, Node, Request, Running, Start, Waiting, schedule
 from cumulus_scheduler.placement.records import REMEMBERED
 from cumulus_scheduler.settings import Settings
@@ -15,10 +16,6 @@ START_SECONDS = 60.0
 """From a start to the first useful step. A job that was given too little memory fails at this point."""
 STOP_SECONDS = 30.0
 """From the signal to the exit, with the checkpoint written."""
-
-# The scheduler's defaults.
-MINIMUM_RUN_SECONDS = Settings.minimum_run_seconds
-GROWTH_AFTER_OOM = 1.5
 
 _PAST_BATCH = 100
 
@@ -103,7 +100,7 @@ class _Simulation:
     def _start(self, at: int, start: Start) -> None:
         record = self._records[at] = replace(self._records[at], claim=())
         self._outcome.waited_seconds[at] += self._now - self._queued_since.pop(at)
-        protection = MINIMUM_RUN_SECONDS if record.evictions else 0.0
+        protection = Settings.minimum_run_seconds if record.evictions else 0.0
         self._running[at] = Running(
             record.job_id,
             record.request,

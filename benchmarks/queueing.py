@@ -9,6 +9,7 @@ import random
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated
 
@@ -72,11 +73,10 @@ def draw_jobs(
     generator = random.Random(seed)
     drawn = generator.choices(timed, k=count)
     per_second = busy_gpus / statistics.mean(task.request.gpu_count * seconds for task, seconds in drawn)
+    arrivals = list(accumulate(generator.expovariate(per_second) for _ in drawn))
     jobs: dict[str, list[Job]] = {sizing: [] for sizing in SIZINGS}
-    now = 0.0
-    for task, seconds in drawn:
-        now += generator.expovariate(per_second)
-        error = generator.choice(errors)
+    # The errors are drawn last, so that a change in the predictor changes nothing else.
+    for (task, seconds), now, error in zip(drawn, arrivals, generator.choices(errors, k=count), strict=True):
         needed = task.request.vram_bytes or CARD_BYTES
         priority = _BEST_EFFORT_PRIORITY if task.columns.get("qos") == "BE" else _NORMAL_PRIORITY
         for sizing, factor in zip(SIZINGS, (None, error.estimate, error.bound, 1.0), strict=True):
@@ -89,9 +89,12 @@ def draw_jobs(
 def summarise(jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> dict[str, float]:
     """Figures over all seeds together."""
     minutes = np.array([seconds for outcome in outcomes for seconds in outcome.waited_seconds]) / 60
+    by_seed = minutes.reshape(len(outcomes), -1).mean(axis=1)
     work = sum(job.work_seconds * job.request.gpu_count * job.needed_bytes / CARD_BYTES for job in jobs)
     figures = {
         "mean_wait_minutes": minutes.mean(),
+        "lowest_seed_mean": by_seed.min(),
+        "highest_seed_mean": by_seed.max(),
         "p95_wait_minutes": np.percentile(minutes, 95),
         "ooms_per_100_jobs": 100 * sum(outcome.ooms for outcome in outcomes) / len(jobs),
         "evictions_per_100_jobs": 100 * sum(outcome.evictions for outcome in outcomes) / len(jobs),

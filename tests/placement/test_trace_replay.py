@@ -98,6 +98,12 @@ def test_bad_task_list_is_refused_with_the_place(tmp_path, text, words):
         read_tasks(tmp_path / "tasks.csv")
 
 
+def test_row_of_totals_is_not_taken_for_a_node(tmp_path):
+    (tmp_path / "nodes.csv").write_text(NODES.upper() + "a,1,1,2,T4\nTotal,1,1,2,\n")
+    with pytest.raises(InputError, match="line 3: node 'Total' has GPUs of no model"):
+        read_nodes(tmp_path / "nodes.csv")
+
+
 def test_record_never_overwrites_the_trace(files):
     before = files[1].read_text()
     done = command(*files, "--record", files[1])
