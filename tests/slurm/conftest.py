@@ -81,11 +81,8 @@ def logged_in(site, home, tmp_path, monkeypatch):
     for name, value in site.environment.items():
         monkeypatch.setenv(name, value)
     login = LoginNode(home, tmp_path / "project", site)
-    try:
-        yield login
-    finally:
-        site.clear()
-        login.close()
+    yield login
+    login.close()
 
 
 @pytest.fixture(scope="session")
@@ -98,6 +95,7 @@ def site():
 def login(site, home, tmp_path, monkeypatch):
     with logged_in(site, home, tmp_path, monkeypatch) as node:
         yield node
+        site.clear()
 
 
 @pytest.fixture

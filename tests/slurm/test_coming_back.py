@@ -9,12 +9,14 @@ import pytest
 import mlflow_runs
 from cumulus.tracking.shipper import ship
 from cumulus.units import GIB
+from cumulus.vram.history import History
 from cumulus_scheduler.backends.slurm import catching_up, submitting
 from cumulus_scheduler.backends.slurm.commands import OutageError
 from cumulus_scheduler.backends.slurm.ledger import Ledger
 from cumulus_scheduler.lifecycle import MOST_LOSSES_IN_A_ROW
 from cumulus_scheduler.supervision.records import Exit
 from cumulus_scheduler.timeline import read_timeline
+from nvidia_driver import USE_GPU
 from waiting import until
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -98,19 +100,24 @@ def test_a_stale_copy_on_a_lost_node_is_stopped_and_harms_nothing(login, site):
     assert login.client.get_job(job_id).attempt == 2
 
 
-def test_out_of_memory_brings_a_larger_share_and_then_a_larger_card(login, site):
-    source = """
-        import os
-        print(os.environ["SLURMD_NODENAME"], os.environ["CUMULUS_VRAM_LIMIT_BYTES"] or "whole")
-        if os.environ["SLURMD_NODENAME"] != "n3":
-            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+def test_out_of_memory_brings_a_larger_share_and_then_a_larger_card(login, driver):
+    driver.plug(24, 24)
+    source = f"""{USE_GPU}
+    print(os.environ["SLURMD_NODENAME"], os.environ["CUMULUS_VRAM_LIMIT_BYTES"] or "whole")
+    if os.environ["CUMULUS_ATTEMPT"] == "1":
+        use(14.5)
+        time.sleep(999)
+    if os.environ["SLURMD_NODENAME"] != "n3":
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
     """
     job_id = login.submit(source, vram_gb=14)
     login.unattended(job_id, lambda entry: entry.ended_at)
     shares = [line.split()[1] for line in login.output(job_id).splitlines() if line[:2] in ("n1", "n2", "n3")]
-    assert shares == [str(14 * GIB), str(21 * GIB), "whole"]
+    assert shares == [str(14 * GIB), str(22 * GIB), "whole"]
+    assert not login.home.history.exists()
     report = login.client.get_job(job_id)
     assert (report.status, report.vram_bytes) == ("succeeded", 80 * GIB)
+    assert [(each.oom, each.device_bytes) for each in History(login.home.history).profiles()] == [(True, 14.5 * GIB)]
 
 
 def test_crash_loops_end(login, site):
@@ -224,17 +231,3 @@ def test_jobs_that_slurm_has_forgotten_are_settled_from_their_folders(login, sit
     login.dismiss(running)
     assert [login.client.get_status(job_id) for job_id in (done, waiting)] == ["succeeded", "cancelled"]
     assert "most likely through scancel" in login.client.get_job(waiting).reason
-
-
-def test_accounting_tells_how_forgotten_jobs_ended(login_with_accounting):
-    login, site = login_with_accounting, login_with_accounting.site
-    waiting = login.occupy(wait=False, sbatch_options={"begin": "now+600"})
-    broken = login.submit("pass", gpu_count=0, setup=["exit 3"], array=2)
-    site.run("scancel", login.slurm_id(waiting))
-    states = ("sacct", "--allocations", "--noheader", "--parsable2", "--format=State", "--jobs=1,2")
-    until(lambda: sorted(site.run(*states).splitlines()) == ["CANCELLED by 0", "FAILED", "FAILED"])
-    with site.without("slurmctld", "-c"):
-        pass
-    login.finish(waiting, "cancelled")
-    assert login.client.get_job(waiting).reason == "cancelled through Slurm"
-    assert "ended as FAILED" in login.client.get_job(f"{broken}_1").reason

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import zipfile
 
 import pytest
 
@@ -145,25 +144,19 @@ def test_a_job_that_cannot_start_fails_with_the_cause(login):
         assert re.search(cause, login.client.get_job(job_id).reason)
 
 
-def test_jobs_live_on_scratch_and_requirements_are_installed_on_the_login_node(login, tmp_path, monkeypatch):
-    scratch, wheel = tmp_path / "scratch 100%", tmp_path / "gadget-1.0-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("gadget.py", "name = 'a gadget'")
-        archive.writestr("gadget-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: gadget\nVersion: 1.0\n")
-        archive.writestr("gadget-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        archive.writestr("gadget-1.0.dist-info/RECORD", "")
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
+def test_jobs_live_on_scratch_and_requirements_are_installed_on_the_login_node(login, tmp_path, wheel):
+    scratch, gadget = tmp_path / "scratch 100%", wheel("gadget")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
-    login.configure(slurm_scratch=str(scratch), slurm_setup=f"rm -f {wheel}")
+    login.configure(slurm_scratch=str(scratch), slurm_setup=f"rm -f {gadget}")
 
-    installed = login.submit("import gadget; print(gadget.name)", gpu_count=0, requirements=[str(wheel)], array=2)
+    installed = login.submit("import gadget; print(gadget.version)", gpu_count=0, requirements=[str(gadget)], array=2)
     activated = login.submit(SHOW, gpu_count=0, setup=[f"source {tmp_path}/other/bin/activate"])
     login.unattended(f"{installed}_1", lambda entry: entry.ended_at)
     login.unattended(activated, lambda entry: entry.ended_at)
     # Compute nodes wrote nothing in the home.
     assert {path.name for path in login.home.root.iterdir() if not path.is_symlink()} == {"config.toml"}
     login.finish(installed)
-    assert (scratch / "jobs" / f"{installed}_1" / "logs/rank-0.log").read_text() == "a gadget\n"
+    assert (scratch / "jobs" / f"{installed}_1" / "logs/rank-0.log").read_text() == "1.0\n"
     assert (scratch / "jobs" / f"{installed}_1" / "slurm/slurm.log").exists()
     assert json.loads(login.output(activated))["prefix"] == str(tmp_path / "other")
 
@@ -172,7 +165,7 @@ def test_jobs_live_on_scratch_and_requirements_are_installed_on_the_login_node(l
         login.submit("pass")
 
 
-def test_an_image_is_fetched_on_the_login_node_and_runs_on_two_nodes(login, tmp_path):
+def test_an_image_is_fetched_on_the_login_node_and_runs_on_two_nodes(login, tmp_path, wheel):
     if shutil.which("apptainer") is None:
         pytest.skip("needs apptainer")
     # Docker's archive of an image that is all but empty. Its programs are the host's, mounted.
@@ -195,11 +188,13 @@ def test_an_image_is_fetched_on_the_login_node_and_runs_on_two_nodes(login, tmp_
             whole.add(parts / name, name)
 
     login.configure(container_runtime="apptainer", container_options=["--no-privs"], slurm_setup=f"rm -f {archive}")
-    source = "import os; print('rank', os.environ['RANK'], os.path.exists('/this-is-the-image'))"
+    source = "import os, gadget; print('rank', os.environ['RANK'], os.path.exists('/this-is-the-image'))"
     mounts = ["/usr:ro", f"{sys.base_prefix}:ro"]
-    job_id = login.run(source, gpu_count=0, num_nodes=2, worker_image=f"docker-archive://{archive}", mounts=mounts)
+    software = {"worker_image": f"docker-archive://{archive}", "requirements": [str(wheel("gadget"))]}
+    job_id = login.run(source, gpu_count=0, num_nodes=2, mounts=mounts, **software)
     for rank in range(2):
-        assert f"rank {rank} True" in login.client.folder(job_id).log(rank).read_text()
+        output = login.client.folder(job_id).log(rank).read_text()
+        assert (f"rank {rank} True" in output, "Installing" in output) == (True, False)
 
 
 def test_priorities_map_to_slurms_terms_and_can_be_changed(login, site):
