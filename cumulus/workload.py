@@ -233,6 +233,13 @@ def _rank(name: str, value: object) -> int | None:
     return None if str(value).strip() == "0" else _count(name, value)
 
 
+def _dropout(name: str, value: object) -> bool:
+    """A rate such as 0.05, of which only "above zero" matters, or a flag."""
+    if re.fullmatch(r"0?[.,]\d{1,20}", text := str(value).strip()):
+        return bool(text.strip("0.,"))
+    return read_flag(name, value)
+
+
 def _text(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike) or "\0" in str(value):
         raise InputError(name, value, "is not a name", "Give it as one piece of text.")
@@ -264,11 +271,12 @@ def _config(name: str, value: object) -> dict[str, Any]:
 _DEFAULTS = {item.name: item.default for item in fields(Workload)}
 _READERS: dict[str, Callable[[str, object], Any]] = {
     **{name: read_flag for name, default in _DEFAULTS.items() if default is False},
-    **dict.fromkeys(("kbit_upcast", "lora_dropout", "drops_outputs"), read_flag),
+    **dict.fromkeys(("kbit_upcast", "drops_outputs"), read_flag),
     **dict.fromkeys(("model", "gpu", "torch_version", "transformers_version"), _text),
     **dict.fromkeys(CHOICES, _choice),
     **dict.fromkeys(_LARGEST, _count),
     "lora_rank": _rank,
+    "lora_dropout": _dropout,
     "lora_targets": _names,
     "image_size": _image_size,
     "config": _config,

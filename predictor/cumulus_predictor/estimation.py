@@ -135,6 +135,10 @@ def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
 def _allowance(plan: Plan, tensors: dict[str, int]) -> float:
     """Extra room for what was assumed."""
     per_batch = sum(tensors.get(kind, 0) for kind in (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH))
-    widening = 0.0 if plan.model.is_factory else sum(share for name, share in _WIDENING.items() if name in plan.assumed)
+    # The peak may be in the optimizer's step, where none of that is live.
+    per_batch = max(per_batch, sum(tensors.values()) // 10)
+    # A factory brings its own batch, and a pipeline's text encoders set the length of its prompts.
+    settled = _WIDENING if plan.model.is_factory else ("sequence_length",) if plan.model.is_diffusion else ()
+    widening = sum(share for name, share in _WIDENING.items() if name in plan.assumed and name not in settled)
     overall = _WIDENING_FOR_SKETCH * plan.model.sketched + _WIDENING_FOR_PRECISION * ("weights_dtype" in plan.assumed)
     return widening * per_batch + overall * sum(tensors.values())

@@ -25,6 +25,8 @@ _HEAD_SUFFIXES = {
     "Classification": "classification",
     "CausalLM": "causal-lm",
     "LMHeadModel": "causal-lm",
+    "QuestionAnswering": "classification",
+    **dict.fromkeys(("Model", "CTC", "Detection", "Segmentation"), "none"),
 }
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 
@@ -32,11 +34,11 @@ _ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 _DIFFUSION_DEFAULTS = {"SD3Transformer2DModel": (1024, 154), "CogVideoXTransformer3DModel": ("480x720", 226)}
 
 # Each role under the names that the model families give it, so that "q_proj" also finds a fused projection.
-_ATTENTION_INPUTS = ("qkv_proj", "query_key_value", "c_attn")
+_ATTENTION_INPUTS = ("qkv_proj", "query_key_value", "c_attn", "Wqkv", "qkv")
 _SAME_LAYER = {
-    "q_proj": ("query", "q", "q_lin", "to_q", *_ATTENTION_INPUTS),
-    "k_proj": ("key", "k", "k_lin", "to_k", *_ATTENTION_INPUTS),
-    "v_proj": ("value", "v", "v_lin", "to_v", *_ATTENTION_INPUTS),
+    "q_proj": ("query", "query_proj", "q", "q_lin", "to_q", *_ATTENTION_INPUTS),
+    "k_proj": ("key", "key_proj", "k", "k_lin", "to_k", *_ATTENTION_INPUTS),
+    "v_proj": ("value", "value_proj", "v", "v_lin", "to_v", *_ATTENTION_INPUTS),
     "o_proj": ("out_proj", "dense", "o", "out_lin", "to_out.0"),
     # A diffusion job's targets reach its trained text encoders too.
     **{f"to_{letter}": (f"{letter}_proj",) for letter in "qkv"},
@@ -90,7 +92,10 @@ class Plan:
         weights, autocast = workload.weights_dtype or "fp32", workload.autocast_dtype or "none"
         self.compute_dtype = weights if autocast == "none" else autocast
         self.computes_in_fp16 = self.compute_dtype == "fp16"
-        self.weight_size = DTYPE_BYTES[weights]
+        self.narrowed = weights == "fp32" and autocast != "none" and self.sharded
+        """In mixed precision, FSDP and ZeRO run the model in 16 bits, and keep only their shards in fp32."""
+        self.weights_dtype = autocast if self.narrowed else weights
+        self.weight_size = DTYPE_BYTES[self.weights_dtype]
         self.autocast_size = DTYPE_BYTES.get(autocast, 0)
         self.adapter_size = DTYPE_BYTES[workload.adapter_dtype or "fp32"]
         self.frozen_size = DTYPE_BYTES[self.compute_dtype]
@@ -215,6 +220,10 @@ def _usual_for_transformer(config: dict[str, Any]) -> dict[str, Any]:
     classes = config.get("architectures")
     class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
     head = next((head for suffix, head in _HEAD_SUFFIXES.items() if class_name.endswith(suffix)), None)
+    vision = config.get("vision_config")
+    if head == "none" and isinstance(vision, dict):  # Two towers, as in CLIP.
+        text_length = config.get("text_config", {}).get("max_position_embeddings", 77)
+        return {"head": head, "image_size": vision.get("image_size", 224), "sequence_length": min(text_length, 77)}
     if "vocab_size" not in config and ("image_size" in config or "num_channels" in config or family == "vit"):
         return {"head": head or "classification", "image_size": config.get("image_size") or 224}
     if config.get("is_encoder_decoder") or family in ("t5", "mt5", "bart", "whisper"):

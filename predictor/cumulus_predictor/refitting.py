@@ -55,9 +55,11 @@ def _is_due(home: Home) -> bool:
 
 
 def _refit(home: Home) -> "Refit":
+    from cumulus_predictor.learning.correction import check_replaceable
     from cumulus_predictor.learning.runs import record_run
     from cumulus_predictor.learning.site import refit
 
+    check_replaceable()
     # Written first, so that a history which makes the fit fail is not tried again after every job.
     write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
     result = refit()

@@ -128,7 +128,7 @@ class MeasuredJobs:
 
     def _by_batch_size(self, model: str) -> dict[object, list[Profile]]:
         if model not in self._by_model:
-            self._by_model[model] = index = {}
+            index = self._by_model.setdefault(model, {})
             for profile in self._history.profiles(containing=model):
                 workload = profile.workload if isinstance(profile.workload, dict) else {}
                 if workload.get("model") == model and isinstance(workload.get("batch_size"), int):

@@ -57,7 +57,7 @@ class Sweep:
         if _length_varies(plan):
             template.sequence_length = _LENGTH
             template.decoder_length = plan.workload.decoder_length or _LENGTH
-        self._timeline = timeline = distribute(formula.timeline(template), plan.workload)
+        self._timeline = timeline = distribute(formula.timeline(template), plan)
         terms = [(size.bit_length() + _FRACTION_BITS) // _BITS for size in timeline.sizes]
         coefficients = [size / (1 << term * _BITS) for size, term in zip(timeline.sizes, terms, strict=True)]
         events = np.array(timeline.events)

@@ -86,6 +86,8 @@ def _fused(context: Context, query: Tensor, key: Tensor, value: Tensor) -> Tenso
         if not grouped:
             key, value = _repeated(key, query.width, shape), _repeated(value, query.width, shape)
         query, key, value = ops.lowered(query), ops.lowered(key), ops.lowered(value)
+        if context.position_bias and context.position_bias.base:  # The kernel cannot read a permuted view.
+            mask = ops.copy(context.position_bias)
         if mask:  # The kernel takes an additive mask in the query's type, so a boolean one is converted in each layer.
             mask = ops.cast(mask, query.itemsize)
     return ops.fused_attention(query, key, value, shape.heads, mask)

@@ -259,6 +259,7 @@ def _falcon(config: _Config) -> Shape | None:
         attention_names=("query_key_value", "dense"),
         mlp_names=("dense_h_to_4h", "dense_4h_to_h"),
         **dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias"), config.on("bias")),
+        fp32_softmax=True,
     )
 
 

@@ -277,11 +277,12 @@ class Tape:
         results = [self._gradient(node, source, incoming) for source in node.inputs]
         if node.scratch:
             self.timeline.pulse(node.kind, *node.scratch)
+        incoming = None
         if node.rule == PRODUCT:
             for index, source in enumerate(node.inputs):
                 if source.shape != node.shape:
                     results[index] = Tensor(self, *source.shape)
-        incoming = node.saved = None
+        node.saved = None
         for source in node.inputs:
             self._accumulate(source, results.pop(0))
 

@@ -110,10 +110,9 @@ def _context(shape: Shape, x: Tensor, length: int, cache: list[Tensor] | None) -
     elif plan.attention == "sdpa" and (plan.padded or shape.family == "falcon"):
         mask = Tensor(tape, x.rows, length, plan.mask_size(x.itemsize))
     if shape.relative_positions:
-        bias = ops.reshape(
-            ops.embedding(tape.parameter(32, shape.heads), length * length), shape.heads * length, length
-        )
-        bias = _with_mask(bias)
+        buckets, values = Tensor(tape, length, length, INDEX), tape.parameter(32, shape.heads)
+        bias = tape.record(Tensor(tape, length * length, shape.heads, values.itemsize), (values,), buckets)
+        bias = _with_mask(ops.reshape(bias, shape.heads * length, length))
     table_size = FP32 if shape.family == "gpt_neox" and plan.transformers < (4, 42) else x.itemsize
     table = Tensor(tape, 2 * length, shape.head_size, table_size) if shape.rotary else None
     return Context(shape, length, mask, table, bias, cache)

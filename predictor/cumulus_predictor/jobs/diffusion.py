@@ -21,7 +21,7 @@ _SDXL_TIME_IDS = 6
 def build(plan: Plan, device: str) -> Job:
     """Call it with `device` as the default device."""
     workload, model = plan.workload, plan.model
-    dtype, frozen_dtype = DTYPES[workload.weights_dtype or "fp32"], DTYPES[plan.compute_dtype]
+    dtype, frozen_dtype = DTYPES[plan.weights_dtype], DTYPES[plan.compute_dtype]
     denoiser = _diffusers_model(model.config).to(dtype)
     adapters.prepare(denoiser, plan)
     checkpointing = workload.gradient_checkpointing and plan.training
@@ -156,6 +156,8 @@ def _arguments(denoiser: Any, plan: Plan, latents: torch.Tensor, text: torch.Ten
     }
     if "UNet" not in name:
         offered["encoder_attention_mask"] = mask
+    if name.startswith("DiT"):
+        offered["class_labels"] = torch.zeros(batch, dtype=torch.long, device=device)
     if config.get("addition_embed_type") == "text_time":
         pooled = config.projection_class_embeddings_input_dim - _SDXL_TIME_IDS * config.addition_time_embed_dim
         conditions = {"text_embeds": text.new_zeros(batch, pooled), "time_ids": text.new_zeros(batch, _SDXL_TIME_IDS)}

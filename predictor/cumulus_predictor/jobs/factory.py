@@ -26,7 +26,7 @@ def build(plan: Plan, device: str) -> Job:
     if not isinstance(model, nn.Module):
         raise InputError("factory", name, f"returned a {type(model).__name__}", "Return a model, or (model, batch).")
     batch = _resized(_first_batch(model, batch, name), None if "batch_size" in plan.assumed else plan.batch_size)
-    dtype = None if "weights_dtype" in plan.assumed else DTYPES[plan.workload.weights_dtype or "fp32"]
+    dtype = None if "weights_dtype" in plan.assumed and not plan.narrowed else DTYPES[plan.weights_dtype]
     _move(model, device, dtype)
     model.train(plan.training)
     if plan.lora_rank or plan.quantization != "none":

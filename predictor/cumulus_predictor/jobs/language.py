@@ -1,5 +1,7 @@
 """Any model of the transformers library."""
 
+import inspect
+import json
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ _AUTO_CLASSES = {
     "none": ("AutoModel",),
 }
 _SAMPLES_PER_AUDIO_TOKEN = 320
+# These leave out layers or frames at random, and the peak is the step that leaves out none.
+_RANDOM_SKIPS = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment")
 UNMASKED_ATTENTION = "cumulus-unmasked"
 
 
@@ -40,14 +44,19 @@ def read_config(values: dict[str, Any]) -> Any:
     if family not in transformers.CONFIG_MAPPING:
         problem = f"is not known to transformers {transformers.__version__}"
         raise InputError("model_type", family, problem, "Upgrade transformers, or trace your own code with --trace.")
-    return transformers.CONFIG_MAPPING[family].from_dict(
-        {k: v for k, v in values.items() if k != "quantization_config"}
+    # The library saves infinity as {"__float__": "Infinity"}.
+    values = json.loads(
+        json.dumps(values), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
     )
+    values.pop("quantization_config", None)
+    return transformers.CONFIG_MAPPING[family].from_dict({**values, "architectures": values.get("architectures") or []})
 
 
 def build(plan: Plan, device: str) -> Job:
     """Call it with `device` as the default device."""
-    model = _model(plan)
+    config = read_config(plan.model.config)
+    head, auto_class = _head(plan, config)
+    model = _model(plan, config, auto_class)
     adapters.prepare(model, plan)
     if plan.workload.gradient_checkpointing and plan.training:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
@@ -55,35 +64,50 @@ def build(plan: Plan, device: str) -> Job:
         model.config.get_text_config().use_cache = False
 
     def forward() -> tuple[torch.Tensor, object]:
-        inputs = _inputs(model, plan, device)
+        inputs = _inputs(model, plan, head, device)
         with autocast(plan, device):
             if not plan.training:
-                outputs = model(**inputs, **({"logits_to_keep": 1} if plan.head == "causal-lm" else {}))
+                last_only = "logits_to_keep" in inspect.signature(model.forward).parameters
+                outputs = model(**inputs, **({"logits_to_keep": 1} if last_only else {}))
                 return outputs[0], outputs
-            if plan.head == "none" or plan.loss == "sum":
+            if head == "none" or plan.loss == "sum":
                 outputs = model(**inputs)
                 return outputs[0].sum(), outputs
-            if plan.loss == "chunked" and plan.head == "causal-lm":
+            if plan.loss == "chunked" and head == "causal-lm":
                 return _chunked_loss(model, inputs, plan)
-            outputs = model(**inputs, labels=_labels(inputs, plan, device))
+            outputs = model(**inputs, labels=_labels(inputs, plan, head, device))
             return outputs.loss, outputs
 
-    return Job(model, forward)
+    notes = [] if head == plan.head else [f"The model has no {plan.head} head, so it ran with head {head}."]
+    if head != "none" and hasattr(config, "vision_config"):
+        notes.append("The vision tower's weights are counted, but the batch holds only text.")
+    return Job(model, forward, notes=notes)
 
 
-def _model(plan: Plan) -> Any:
-    config, dtype = read_config(plan.model.config), DTYPES[plan.workload.weights_dtype or "fp32"]
-    text = config.get_text_config()
+def _head(plan: Plan, config: Any) -> tuple[str, Any]:
+    """The plan's head and the class that builds it. Where the head was only assumed, any that exists will do."""
+    available = {
+        head: auto
+        for head, names in _AUTO_CLASSES.items()
+        for name in reversed(names)
+        if type(config) in (auto := getattr(transformers, name))._model_mapping
+    }
+    head = plan.head if plan.head in available or "head" not in plan.assumed else next(iter(available), plan.head)
+    if head not in available:
+        fix = f"Use one of: {', '.join(available)}." if available else "Trace your own code with --trace."
+        raise InputError("head", head, f"does not exist for a {plan.model.architecture} model", fix)
+    return head, available[head]
+
+
+def _model(plan: Plan, config: Any, auto: Any) -> Any:
+    dtype, text = DTYPES[plan.weights_dtype], config.get_text_config()
     uncapped = plan.attention != "eager" and getattr(text, "attn_logit_softcapping", None)
     if uncapped:
         text.attn_logit_softcapping = None  # Fused kernels cap scores without a tensor, or not at all.
-    if plan.head == "classification" and getattr(text, "pad_token_id", 0) is None:
+    for key in vars(config).keys() & _RANDOM_SKIPS:
+        setattr(config, key, type(getattr(config, key))())
+    if getattr(text, "pad_token_id", 0) is None:
         text.pad_token_id = 0
-    auto_classes = [getattr(transformers, name) for name in _AUTO_CLASSES[plan.head]]
-    auto = next((auto for auto in auto_classes if type(config) in auto._model_mapping), None)
-    if auto is None:
-        problem = f"does not exist for a {plan.model.architecture} model"
-        raise InputError("head", plan.head, problem, f"Use another of: {', '.join(_AUTO_CLASSES)}.")
     model_class = auto._model_mapping[type(config)]
     kernel = "sdpa" if plan.attention != "eager" and getattr(model_class, "_supports_sdpa", True) else "eager"
     if (plan.attention == "flash" or uncapped) and getattr(model_class, "_supports_attention_backend", False):
@@ -92,22 +116,25 @@ def _model(plan: Plan) -> Any:
     return auto.from_config(config, dtype=dtype, attn_implementation=kernel).to(dtype)
 
 
-def _inputs(model: Any, plan: Plan, device: str) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, plan: Plan, head: str, device: str) -> dict[str, torch.Tensor]:
     batch, length, config = plan.batch_size, plan.sequence_length, model.config
-    shape = {
-        "pixel_values": (batch, getattr(config, "num_channels", 3), *plan.image_shape),
+    frames = [plan.workload.frames or config.num_frames] if hasattr(config, "num_frames") else []
+    shapes = {
+        "pixel_values": (batch, *frames, getattr(config, "num_channels", 3), *plan.image_shape),
         "input_features": (batch, getattr(config, "num_mel_bins", 0), 2 * getattr(config, "max_source_positions", 0)),
         "input_values": (batch, length * _SAMPLES_PER_AUDIO_TOKEN),
-    }.get(model.main_input_name)
-    if shape:
-        inputs = {model.main_input_name: torch.rand(shape, device=device, dtype=model.dtype)}
-    else:
-        inputs = {"input_ids": _tokens(batch, length, device)}
+    }
+    two_towers = head == "none" and hasattr(model, "get_text_features") and plan.workload.image_size
+    names = ["input_ids", "pixel_values"] if two_towers else [model.main_input_name]
+    inputs = {name: torch.rand(shapes[name], device=device, dtype=model.dtype) for name in names if name in shapes}
+    if two_towers or not inputs:
+        inputs["input_ids"] = _tokens(batch, length, device)
         inputs["attention_mask"] = torch.ones(batch, length, dtype=torch.long, device=device)
         if plan.padded:
             inputs["attention_mask"][-1, -1] = 0
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = _tokens(batch, plan.decoder_length, device)
+    if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        longest = getattr(config, "max_target_positions", plan.decoder_length)
+        inputs["decoder_input_ids"] = _tokens(batch, min(plan.decoder_length, longest), device)
     return inputs
 
 
@@ -115,8 +142,8 @@ def _tokens(batch: int, length: int, device: str) -> torch.Tensor:
     return torch.full((batch, length), 5, device=device)  # The first few ids are padding and the like.
 
 
-def _labels(inputs: dict[str, torch.Tensor], plan: Plan, device: str) -> torch.Tensor:
-    if plan.head == "classification":
+def _labels(inputs: dict[str, torch.Tensor], plan: Plan, head: str, device: str) -> torch.Tensor:
+    if head == "classification":
         return torch.zeros(plan.batch_size, dtype=torch.long, device=device)
     return inputs.get("decoder_input_ids", inputs.get("input_ids", next(iter(inputs.values()))))
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cumulus.errors import CumulusError
+from cumulus.errors import CumulusError, NewerFormatError
 from cumulus.files import read_record
 from cumulus.home import Home
 from cumulus.units import GIB
@@ -77,6 +77,19 @@ def current_correction() -> Correction:
     return site if (site.shipped_digest, site.features) == (shipped.shipped_digest, shipped.features) else shipped
 
 
+def read_correction(path: Path) -> Correction:
+    return Correction(**read_record(path, FORMAT_VERSION) or {})
+
+
 @lru_cache(maxsize=4)
 def _read(path: Path, _stamp: int) -> Correction:
-    return Correction(**read_record(path, FORMAT_VERSION) or {})
+    return read_correction(path)
+
+
+def check_replaceable() -> None:
+    """A damaged site model may be overwritten, but not a newer release's."""
+    try:
+        read_record(site_model_path(), FORMAT_VERSION)
+    except CumulusError as error:
+        if isinstance(error, NewerFormatError):
+            raise

@@ -2,13 +2,13 @@
 
 import csv
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from cumulus.errors import CumulusError
+from cumulus.errors import CumulusError, InputError
 from cumulus.vram.profile import Profile
 from cumulus.workload import Workload
 from cumulus_predictor import estimation
@@ -18,13 +18,18 @@ from cumulus_predictor.plan import Plan
 from cumulus_predictor.repeats import is_plausible
 
 SHIPPED_EXAMPLES = Path(__file__).with_name("examples.csv")
-TRUSTED_GRADES = ("A", "B")
-COLUMNS = ["id", "source", "model", "family", "grade", "measures", "measured", "computed", "swept", "oom", *FEATURES]
+_TRUSTED_GRADES = ("A", "B")
+_RECORD_COLUMNS = ("source", "grade", "oom", *(f"peak_{name}_bytes" for name in QUANTITIES))
+COLUMNS = ["id", "source", "model", "family", "measures", "measured", "computed", "swept", "oom", *FEATURES]
 
 
-def read_table(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8") as stream:
-        return list(csv.DictReader(stream))
+@dataclass(frozen=True)
+class Run:
+    id: str
+    """The record's position in the table."""
+    record: dict[str, str]
+    plan: Plan
+    footprint: Footprint
 
 
 def family(plan: Plan) -> str:
@@ -34,24 +39,34 @@ def family(plan: Plan) -> str:
 
 
 def trusted(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows to learn from: known shapes, a finished run, and a figure that is not absurd."""
+    """The rows to learn from: a finished run, with a figure that is not absurd."""
     ratios = (rows["measured"] / rows["computed"]).astype(float)
-    return rows[rows["grade"].isin(TRUSTED_GRADES) & ~rows["oom"].astype(bool) & ratios.between(1 / 3, 3)]
+    return rows[~rows["oom"].astype(bool) & ratios.between(1 / 3, 3)]
 
 
-def table_examples(path: Path, *, grades: Sequence[str], trace: bool = False) -> pd.DataFrame:
-    """One row for each figure of these grades in the measurement table. Its id is the record's position there."""
-    numbered = enumerate(read_table(path))
-    records = {index: record for index, record in numbered if record["grade"] in grades and record["oom"] != "true"}
+def table_runs(path: Path) -> list[Run]:
+    """The measurement table's runs of a trusted grade."""
+    with path.open(newline="", encoding="utf-8-sig") as stream:
+        table = csv.DictReader(stream, restval="")
+        if missing := [name for name in _RECORD_COLUMNS if name not in (table.fieldnames or ())]:
+            raise InputError("table", str(path), f"has no column {missing[0]}", "Lay it out as data/measurements.csv.")
+        records = {str(index): record for index, record in enumerate(table) if record["grade"] in _TRUSTED_GRADES}
     plans = [Plan(Workload.from_dict(record)) for record in records.values()]
-    footprints = estimation.footprints(plans, trace=trace)
-    rows: list[dict[str, Any]] = []
-    for (index, record), plan, footprint in zip(records.items(), plans, footprints, strict=True):
+    runs = []
+    for (index, record), plan, footprint in zip(records.items(), plans, estimation.footprints(plans), strict=True):
         if isinstance(footprint, CumulusError):
             raise footprint
-        measured = {name: int(figure) for name in QUANTITIES if (figure := record[f"peak_{name}_bytes"])}
-        labels = {"id": str(index), "oom": False, **{key: record[key] for key in ("source", "model", "grade")}}
-        rows += _rows(plan, footprint, measured, labels)
+        runs.append(Run(index, record, plan, footprint))
+    return runs
+
+
+def table_examples(runs: Sequence[Run]) -> pd.DataFrame:
+    """One row for each measured figure."""
+    rows: list[dict[str, Any]] = []
+    for run in runs:
+        measured = {name: int(figure) for name in QUANTITIES if (figure := run.record[f"peak_{name}_bytes"])}
+        labels = {"id": run.id, "oom": False, "source": run.record["source"], "model": run.plan.model.name}
+        rows += _rows(run.plan, run.footprint, measured, labels)
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
@@ -62,7 +77,7 @@ def site_examples(profiles: Sequence[Profile]) -> pd.DataFrame:
     for (profile, plan), footprint in zip(usable, estimation.footprints([plan for _, plan in usable]), strict=True):
         if not isinstance(footprint, CumulusError):
             measured = {name: figure for name in QUANTITIES if (figure := getattr(profile, f"{name}_bytes"))}
-            labels = {"id": profile.id, "oom": profile.oom, "source": "site", "model": plan.model.name, "grade": "A"}
+            labels = {"id": profile.id, "oom": profile.oom, "source": "site", "model": plan.model.name}
             rows += _rows(plan, footprint, measured, labels)
     return pd.DataFrame(rows, columns=COLUMNS)
 

@@ -102,7 +102,7 @@ def margin(rows: pd.DataFrame, column: str = "computed") -> float:
 
     Allocated bytes count too: a tensor that was missed there is missing from device bytes as well.
     """
-    predicted = rows[column].astype(float) * np.exp(rows["held_out"].astype(float))
+    predicted = rows[column].to_numpy(float) * np.exp(rows["held_out"].to_numpy(float))
     scores = np.sort(((rows["measured"] - predicted) / spread(predicted, rows["sharded"])).to_numpy(float))
     return round(max(0.0, float(scores[min(len(scores), math.ceil((len(scores) + 1) * COVERAGE)) - 1])), 4)
 
@@ -119,7 +119,7 @@ def calibrated(trees: Trees, rows: pd.DataFrame, **more: Any) -> Correction:
 
 def rebuild_shipped(table: Path) -> Correction:
     """Compute the measurement table's trusted rows, and replace the package's examples and model."""
-    rows = examples.trusted(examples.table_examples(table, grades=examples.TRUSTED_GRADES))
+    rows = examples.trusted(examples.table_examples(examples.table_runs(table)))
     rows = rows.assign(held_out=out_of_fold(rows, rows["source"], fit_published).round(5))
     with replacing(examples.SHIPPED_EXAMPLES) as stream:
         stream.write(rows.to_csv(index=False, float_format="%g").encode())

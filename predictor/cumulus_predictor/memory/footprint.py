@@ -41,7 +41,7 @@ def context_bytes(plan: Plan) -> int:
 
 
 def footprint(plan: Plan, timeline: Timeline, method: str) -> Footprint:
-    timeline = distribute(timeline, plan.workload)
+    timeline = distribute(timeline, plan)
     peak, context = timeline.peak(), context_bytes(plan)
     unlimited = replay(timeline)
     reserved, capacity = unlimited.reserved_bytes, smallest_capacity(timeline, unlimited)

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import replace
 
 from cumulus.units import MIB
-from cumulus.workload import Workload
 from cumulus_predictor.memory.timeline import (
     COMMUNICATION,
     EMA,
@@ -15,6 +14,7 @@ from cumulus_predictor.memory.timeline import (
     WEIGHTS,
     Timeline,
 )
+from cumulus_predictor.plan import Plan
 
 _DDP_BUCKET = 25 * MIB
 _ZERO_BUCKET_ELEMENTS = 500_000_000
@@ -22,22 +22,23 @@ _GATHERS_IN_FLIGHT = 2  # FSDP lets the CPU run this many blocks ahead of the GP
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
-def distribute(timeline: Timeline, workload: Workload) -> Timeline:
-    """`timeline` as it is on each of `workload.gpu_count` ranks."""
-    if workload.sharding in (None, "none"):
+def distribute(timeline: Timeline, plan: Plan) -> Timeline:
+    """`timeline` as it is on each of the plan's ranks."""
+    if plan.workload.sharding in (None, "none"):
         return timeline
-    return _Rank(timeline, workload).rewrite()
+    return _Rank(timeline, plan).rewrite()
 
 
 class _Rank:
-    def __init__(self, source: Timeline, workload: Workload) -> None:
+    def __init__(self, source: Timeline, plan: Plan) -> None:
         self.source = source
         self.out = replace(
             source, events=[], sizes=source.sizes.copy(), kinds=source.kinds.copy(), phases=[], visits=[], streams={}
         )
-        self.ranks = workload.gpu_count
-        self.strategy = workload.sharding or "none"
-        self.shards_weights = self.strategy in ("fsdp", "zero3")
+        self.ranks = plan.workload.gpu_count
+        self.strategy = plan.workload.sharding or "none"
+        self.shards_weights = plan.shards_weights
+        self.shard_widening = 2 if plan.narrowed and self.strategy == "fsdp" else 1
         self.shards_gradients = self.shards_weights or self.strategy == "zero2"
         self.unit_bytes: Counter[int] = Counter()
         for tensor, unit in source.units.items():
@@ -73,9 +74,9 @@ class _Rank:
         if self.strategy == "ddp":
             return
         source = self.source
-        # DeepSpeed keeps its state in fp32 whatever the weights are; FSDP keeps the weights' own type.
+        # DeepSpeed keeps its state in fp32 whatever the weights are; FSDP keeps its shards' own type.
         widening = 1.0
-        if self.strategy != "fsdp" and source.trained_bytes:
+        if (self.strategy != "fsdp" or self.shard_widening > 1) and source.trained_bytes:
             widening = max(1.0, 4 * source.trained_elements / source.trained_bytes)
         for tensor, kind in enumerate(source.kinds):
             if kind in (OPTIMIZER_STATE, OPTIMIZER_SCRATCH):
@@ -122,7 +123,7 @@ class _Rank:
         source = self.source
         if self.shards_weights:
             for size in self.unit_bytes.values():
-                self.out.allocate(size // self.ranks, WEIGHTS)
+                self.out.allocate(size * self.shard_widening // self.ranks, WEIGHTS)
         if self.strategy == "ddp":
             self.buckets = [self.out.allocate(source.trained_bytes, COMMUNICATION)]
         elif self.strategy != "fsdp" and source.trained_elements:
@@ -164,6 +165,6 @@ class _Rank:
         self.out.free(*gradients)
         self.replaced.update(gradients)
         if unit not in self.gradient_shards:
-            self.gradient_shards[unit] = self.out.allocate(size // self.ranks, GRADIENTS)
+            self.gradient_shards[unit] = self.out.allocate(size * self.shard_widening // self.ranks, GRADIENTS)
             self.out.streams[self.gradient_shards[unit]] = _REDUCE_STREAM
         self.out.free(flat)

@@ -1,0 +1,54 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from cumulus.errors import NewerFormatError
+from cumulus_predictor import Workload, estimate, refit_if_due
+from cumulus_predictor.learning.correction import log_factor, read_correction, shipped_correction, site_model_path
+from cumulus_predictor.refitting import refit_now
+
+FOLDER = Path(__file__).parent
+JOB = Workload(model="distilgpt2", batch_size=1, sequence_length=64)
+
+
+def install(**changes):
+    site_model_path().parent.mkdir(parents=True)
+    site_model_path().write_text(json.dumps(json.loads((FOLDER / "model-v1.json").read_text()) | changes))
+
+
+def test_a_version_1_model_opens():
+    model = read_correction(FOLDER / "model-v1.json")
+    assert (model.margin, model.profile_ids) == (0.1, ["first", "second"])
+    assert log_factor(model.trees["allocated"], [0.0]) == pytest.approx(0.25)
+    assert log_factor(model.trees["allocated"], [1.0]) == pytest.approx(-0.05)
+
+
+def test_a_site_model_is_used_with_the_formula_that_it_was_fitted_to():
+    before = estimate(JOB)
+    install(shipped_digest=shipped_correction().shipped_digest)
+    assert estimate(JOB).allocated_bytes / before.allocated_bytes == pytest.approx(math.exp(0.25))
+
+
+def test_a_site_model_for_another_formula_is_set_aside():
+    before = estimate(JOB)
+    install()
+    assert estimate(JOB) == before
+
+
+def test_a_newer_model_is_refused_by_a_refit_and_left_untouched():
+    before = estimate(JOB)
+    install(format_version=2, shipped_digest=shipped_correction().shipped_digest)
+    content = site_model_path().read_bytes()
+    with pytest.raises(NewerFormatError, match="Upgrade"):
+        refit_now()
+    assert site_model_path().read_bytes() == content
+    assert estimate(JOB) == before
+
+
+def test_a_version_1_refit_record_opens(home):
+    home.predictor.mkdir(parents=True)
+    home.history.touch()
+    (home.predictor / "refit.json").write_bytes((FOLDER / "refit-v1.json").read_bytes())
+    assert refit_if_due().profiles == 0  # The record counts 40 profiles, so the history has changed.
