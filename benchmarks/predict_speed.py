@@ -25,7 +25,14 @@ from cumulus.units import GIB, MIB
 
 CUMULUS = (sys.executable, "-m", "cumulus_scheduler")
 LORA = "llama-3.1-8b --lora-rank 16 --batch-size 4 --sequence-length 2048"
-QUESTIONS = (LORA, f"{LORA} --gpu h200", f"{LORA} --gpu 4090", "sdxl --batch-size 4", "sdxl --batch-size 4 --gpu 4090")
+QUESTIONS = (
+    LORA,
+    f"{LORA} --gpu 4090 --no-advice",
+    f"{LORA} --gpu h200",
+    f"{LORA} --gpu 4090",
+    "sdxl --batch-size 4",
+    "sdxl --batch-size 4 --gpu 4090",
+)
 MODELS = ("gpt2", "bert-base", "t5-base", "llama-3.2-1b", "llama-3.1-8b", "mistral-7b", "qwen2.5-7b", "gemma-2-2b")
 PROFILE_COUNTS = (10_000, 100_000)
 

@@ -82,6 +82,13 @@ def test_remedies_leave_the_results_alone_while_they_can(cumulus):
     assert "No usual change" in cumulus(JOB, "--gpu", "0.2Gi").out
 
 
+def test_a_change_that_the_model_refuses_hides_no_remedy(cumulus):
+    # The targets are idle until the remedies try LoRA, which then fails, and quantisation with it.
+    (*_, remedy) = cumulus(JOB, "--json", "--gpu", "4Gi", "--lora-targets", "no_such_layer").json["remedies"]
+    assert remedy["verdict"] == "fits"
+    assert not any("lora_rank" in change["workload"] for change in remedy["changes"])
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -57,7 +57,7 @@ def _on_card(answer: Answer) -> str:
 
 def advice(answer: Answer) -> Iterator[str]:
     yield f"Largest batch size: {_batch_sizes(**answer['largest_batch_size'])}."
-    if answer["verdict"] == "too small" and not answer["remedies"]:
+    if not answer["largest_batch_size"]["tight"] and not answer["remedies"] and answer["verdict"] == "too small":
         yield "No usual change makes it run there. It needs shorter samples, a smaller model or a larger GPU."
     for remedy in answer["remedies"]:
         outcome = "fit" if remedy["verdict"] == "fits" else "run, tightly"
