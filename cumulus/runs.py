@@ -67,8 +67,10 @@ class StandaloneRun:
         digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
         stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
         slots = Location.parse("checkpoint folder", root or self._home.checkpoints) / f"{stem}-{digest[:12]}"
+        # Slurm repeats the command as it was, and a request to start fresh was meant for the first time only.
+        resume = (resume and _resume_allowed()) or slurm_restarts() > 0
         with ProcessLock(self._home.runs / "choosing.lock"), slots.must_be_writable("checkpoint folder"):
-            self._location, self._slot = self._choose(slots, (resume and _resume_allowed()) or _is_requeued())
+            self._location, self._slot = self._choose(slots, resume)
             self._write_slot()
             self._presence = self._presence_lock(self._slot)
             self._presence.acquire(shared=True)
@@ -156,9 +158,8 @@ def _command() -> tuple[Path, list[str]]:
     return script.resolve() if script.is_file() else Path("interactive"), sys.argv[1:]
 
 
-def _is_requeued() -> bool:
-    """Slurm repeats the command as it was, and a request to start fresh was meant for the first time only."""
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+def slurm_restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
 def _resume_allowed() -> bool:

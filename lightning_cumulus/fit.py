@@ -88,7 +88,7 @@ class Fit:
             self._close("failed", f"failed with {type(error).__name__}", oom=is_out_of_memory(error))
 
     def _close(self, status: Status, message: str, *, complete: bool = False, oom: bool = False) -> None:
-        self._progress.buckets.close()
+        self._progress.close()
         with ExitStack() as last:
             if self._run is not None:
                 last.callback(self._run.close, status, message)

@@ -38,6 +38,10 @@ class Progress:
         self._attributes: ModuleAttributes | None = None
         self.buckets = BucketOrder(None)
 
+    def close(self) -> None:
+        for part in (self.buckets, self._train, self._validation):
+            part.close()
+
     def expect_resume(self, expected: bool) -> None:
         self._train.set_dormant(expected and not self._internals.finders())
 

@@ -13,7 +13,7 @@ from cumulus.checkpoints import Checkpoint, CheckpointStore
 from cumulus.files import read_record, write_record
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
-from cumulus.runs import StandaloneRun
+from cumulus.runs import StandaloneRun, slurm_restarts
 from cumulus.tracking.events import Status
 from lightning_cumulus.identity import digest
 from lightning_cumulus.options import Options
@@ -99,11 +99,15 @@ class Run:
         return self._continues(saved[0].metadata) if saved else not finished
 
     def _script_was_interrupted(self, attempt: Attempt) -> bool:
-        """Whether a later fit of the same execution was cut short. Then a rerun must not repeat this one."""
+        """Whether the execution was cut short after this fit. Then a rerun must not repeat it."""
         record = read_record(_script_record(attempt), FORMAT_VERSION)
         if record is None:
             return False
         if self._script.is_catching_up and record["script"] == self._script.id:
+            return True
+        # Slurm has requeued the job during whatever the script does after its last fit.
+        (job, restarts), (old_job, old_restarts) = _slurm_start(), record["slurm_start"]
+        if job is not None and job == old_job and restarts > old_restarts:
             return True
         mark = ProcessLock(_mark(record["script"]))
         return mark.path.exists() and not mark.is_held()
@@ -111,9 +115,15 @@ class Run:
     def _mark_script_unfinished(self, attempt: Attempt) -> None:
         if record := read_record(_script_record(attempt), FORMAT_VERSION):
             self._script.id = record["script"]
-        write_record(_script_record(attempt), {"script": self._script.id}, FORMAT_VERSION)
+        write_record(
+            _script_record(attempt), {"script": self._script.id, "slurm_start": _slurm_start()}, FORMAT_VERSION
+        )
         self._unfinished = ProcessLock(_mark(self._script.id))
         self._unfinished.acquire(timeout=1)
+
+
+def _slurm_start() -> tuple[str | None, int]:
+    return os.environ.get("SLURM_JOB_ID"), slurm_restarts()
 
 
 def _script_record(attempt: Attempt) -> Path:

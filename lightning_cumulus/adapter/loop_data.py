@@ -26,10 +26,12 @@ class LoopData:
             combined = self._loop._combined_loader
             if combined is None or combined.flattened is self._substituted:
                 return
-            self._substituted, stand_ins = combined.flattened, substitute(combined.flattened)
+            self._substituted = combined.flattened
+            # Not in the class below, which only the garbage collector frees. Workers that it ends take 5 s each.
+            combined.cumulus_stand_ins = substitute(combined.flattened)
 
             def iterate(this: Any) -> Any:
-                this._iterator = iter(modes[this._mode]["iterator"](stand_ins, this._limits))
+                this._iterator = iter(modes[this._mode]["iterator"](this.cumulus_stand_ins, this._limits))
                 return this
 
             # `iter` looks on the class, and the object may be the script's own, so it cannot be replaced.
@@ -101,3 +103,4 @@ def loop_data(internals: Internals) -> tuple[LoopData, LoopData]:
 def _restore_class(reference: "weakref.ref[Any]", kind: type) -> None:
     if (combined := reference()) is not None:
         combined.__class__ = kind
+        vars(combined).pop("cumulus_stand_ins", None)

@@ -66,6 +66,11 @@ class Feed:
         for loader, saved in zip(self._loaders, state["loaders"] if state else (), strict=False):
             loader.restore_generators(saved)
 
+    def close(self) -> None:
+        for loader in self._loaders:
+            loader.let_go()
+        self._loaders = []
+
     def _note_request(self, epoch: int) -> None:
         self._requested = epoch, Generators().capture()
 
@@ -73,9 +78,11 @@ class Feed:
         # A hook that is called again may return the same loader, with its persistent workers still running.
         known = {(place, id(item.loader)): item for place, item in enumerate(self._loaders)}
         self._loaders = [
-            known[place, id(loader)] if (place, id(loader)) in known else resumable(loader, self._observer)
+            known.pop((place, id(loader))) if (place, id(loader)) in known else resumable(loader, self._observer)
             for place, loader in enumerate(loaders)
         ]
+        for dropped in known.values():
+            dropped.let_go()
         for loader in self._loaders:
             loader.dormant = self._dormant
         self._built = self._requested

@@ -60,6 +60,12 @@ def end_workers(loader: DataLoader[Any]) -> None:
     loader._iterator = None
 
 
+def let_go(loader: DataLoader[Any]) -> None:
+    """Persistent workers go on as torch's own would, and no longer keep alive whoever drew for them."""
+    if isinstance(loader._iterator, _WithWorkers):
+        loader._iterator.draw = next
+
+
 def start(loader: DataLoader[Any], draw: Draw, *, first_worker: int, started: Callable[[], None]) -> Iterator[Any]:
     """What `iter(loader)` does. If that starts workers, `started` is called before they are given any work."""
     if not loader.num_workers:

@@ -137,6 +137,11 @@ class ReplayedLoader:
     def restore_generators(self, state: dict[str, Any]) -> None:
         self._generators.restore(state["generators"])
 
+    def let_go(self) -> None:
+        """The fit has no more use for the loader, though the script may."""
+        if isinstance(self.loader, data.DataLoader):
+            iterators.let_go(self.loader)
+
     def _skips_samples(self) -> bool:
         """If not, it is replayed, and so its workers go back to the start of the pass."""
         return False

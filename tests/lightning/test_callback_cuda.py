@@ -30,7 +30,7 @@ def fresh_counters():
 def test_a_preempted_run_equals_an_uninterrupted_one(runs, tmp_path, trainer):
     config = {"workers": 1, "cumulus": {"every_n_steps": 4}, "trainer": ON_GPU | trainer}
     process = partial(runs.process, config, CUBLAS_WORKSPACE_CONFIG=":4096:8")
-    process("whole", STOCK=1, CUMULUS_HOME=tmp_path / "other home")
+    process("whole", STOCK="" if "strategy" in trainer else 1, CUMULUS_HOME=tmp_path / "other home")
     process(stop_at="train 0 3", expect=75)
     process(stop_at="validation 1 1", expect=75)
     process()

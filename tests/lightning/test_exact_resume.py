@@ -1,9 +1,11 @@
 """A preempted run sees what the same run sees without Cumulus: each batch once, and the same weights at the end."""
 
+import gc
 import os
 import random
 import signal
 from collections import defaultdict
+from multiprocessing import active_children
 
 import pytest
 import torch
@@ -133,6 +135,17 @@ def test_skipped_samples_are_not_loaded(runs, tmp_path, workers):
     assert runs.here(config, LOADS=tmp_path / "loads") == 0
     remaining = [index for line in runs.trace()[3:6] for index in line[5][0]]
     assert sorted(map(int, (tmp_path / "loads").read_text().split())) == sorted(remaining)
+
+
+def test_the_persistent_workers_of_a_replaced_loader_end_with_it(runs, monkeypatch):
+    counts = []
+    monkeypatch.setattr(toy.Model, "on_train_epoch_end", lambda _: counts.append(len(active_children())))
+    gc.disable()
+    try:
+        assert runs.here({"workers": 1, "persistent": True, "trainer": {"reload_dataloaders_every_n_epochs": 1}}) == 0
+    finally:
+        gc.enable()
+    assert counts[2] <= counts[0]
 
 
 def test_replaying_a_stream_shows_progress(runs, capsys):

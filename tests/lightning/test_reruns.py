@@ -243,6 +243,14 @@ def test_a_plain_batch_job_requeues_itself_unless_it_was_cancelled(runs, tmp_pat
     assert runs.batches() == EPOCH
 
 
+def test_a_batch_job_that_is_requeued_after_its_fit_does_not_train_again(runs):
+    assert runs.here(SHORT, SLURM_JOB_ID=7) == 0
+    assert runs.here(SHORT, "requeued", SLURM_JOB_ID=7, SLURM_RESTART_COUNT=1) == 0
+    assert runs.trace("requeued") == runs.trace()[-1:]
+    assert runs.here(SHORT, "another job", SLURM_JOB_ID=8, SLURM_RESTART_COUNT=2) == 0
+    assert runs.batches("another job") == EPOCH
+
+
 def test_the_standalone_package_of_lightning_is_served_too(runs):
     import pytorch_lightning
 
