@@ -1,7 +1,8 @@
 """The predictor against published measurements of grades A and B, each on the quantity that was measured.
 
 The trees and the bound never see the source, or the model, that they are scored on. The formula has nothing fitted,
-but it was written with these runs in view.
+but it was written with these runs in view. "computed" is the formula, or the trace where the formula does not know the
+model. The two "unseen" columns add the trees to that. "swept" is the formula without the allocator's replay.
 """
 
 import random
@@ -30,7 +31,10 @@ from cumulus_predictor.learning.runs import record_run
 from cumulus_predictor.learning.validation import held_out_bounds
 
 TABLE = Path(__file__).parents[1] / "data" / "measurements.csv"
-METHODS = ("formula", "trace", "xgboost alone", "computed", "unseen source", "unseen model", "fitcheck", "accelerate")
+METHODS = (
+    *("formula", "trace", "xgboost alone", "computed", "unseen source", "unseen model", "swept"),
+    *("fitcheck", "accelerate"),
+)
 
 _ARRIVED_RUNS = (0, 5, 10, 20)
 _SHUFFLES = 5
@@ -47,6 +51,7 @@ def predictions(runs: Sequence[Run], traces_per_source: int) -> pd.DataFrame:
     pairs = [(by_id[run], quantity) for run, quantity in zip(rows["id"], rows["measures"], strict=True)]
     traced = _traces([by_id[run] for run in rows["id"].unique()], traces_per_source)
     rows["formula"] = rows["computed"].where(rows["traced"] == 0)
+    rows["swept"] = rows["swept"].where(rows["traced"] == 0)
     rows["trace"] = [traced.get(run.id, {}).get(quantity, np.nan) for run, quantity in pairs]
     rows["xgboost alone"] = _xgboost_alone(rows, [run for run, _ in pairs])
     for group in ("source", "model"):

@@ -1,5 +1,8 @@
 """What two other estimators say of a run, in bytes. None where one refuses the job or has no such quantity."""
 
+import io
+from contextlib import redirect_stderr
+
 from accelerate.commands.estimate import estimate_training_usage  # type: ignore[import-untyped,unused-ignore]
 from fitcheck import config_parser, estimator  # type: ignore[import-untyped,unused-ignore]
 from fitcheck.gpu_db import get_gpu  # type: ignore[import-untyped,unused-ignore]
@@ -31,7 +34,8 @@ def fitcheck(plan: Plan, quantity: str) -> float | None:
     try:
         # Its public reader fetches from the hub, so these are the two steps that follow the fetch.
         config_parser._reject_unsupported(plan.model.config, plan.model.name)
-        sizes = config_parser._parse_fields(plan.model.config)
+        with redirect_stderr(io.StringIO()):
+            sizes = config_parser._parse_fields(plan.model.config)
         training = estimator.TrainingConfig(
             precision=plan.compute_dtype,
             quantization=plan.quantization.removesuffix("-dq"),

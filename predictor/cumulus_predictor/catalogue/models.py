@@ -160,7 +160,7 @@ def catalogued(name: str) -> Model | None:
 @lru_cache(maxsize=256)
 def _from_disk(path: Path, _stamp: int) -> Model | None:
     if path.is_file():
-        return _from_configs(str(path), _read_config(path)) if path.suffix == ".json" else None
+        return _from_configs(str(path), _read_config(path)) if path.suffix.lower() == ".json" else None
     if (path / "config.json").is_file() and not (path / "model_index.json").is_file():
         return _from_configs(str(path), _read_config(path / "config.json"))
     files = {role: path / role / "config.json" for role in COMPONENT_FOLDERS}

@@ -79,6 +79,8 @@ def build(plan: Plan, device: str) -> Job:
             return outputs.loss, outputs
 
     notes = [] if head == plan.head else [f"The model has no {plan.head} head, so it ran with head {head}."]
+    if plan.workload.transformers_version not in (None, transformers.__version__):
+        notes.append(f"It was traced with transformers {transformers.__version__}, and other releases may differ.")
     if head != "none" and hasattr(config, "vision_config"):
         notes.append("The vision tower's weights are counted, but the batch holds only text.")
     return Job(model, forward, notes=notes)
