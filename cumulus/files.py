@@ -4,14 +4,16 @@ import fcntl
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from cumulus.errors import CumulusError, InputError, NewerFormatError
 
 PARTIAL_SUFFIX = ".partial"
+
+T = TypeVar("T")
 
 
 def sync_folder(folder: Path) -> None:
@@ -21,6 +23,14 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def expand_home(path: "str | os.PathLike[str]") -> Path:
+    """`Path.expanduser`, for a path that a user wrote."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError("path", os.fspath(path), "names an unknown user", "For your own home, write '~/'.") from None
 
 
 def inside(folder: Path, name: "str | os.PathLike[str]", what: str) -> Path:
@@ -81,11 +91,16 @@ def write_record(path: Path, fields: Mapping[str, Any], version: int) -> None:
 
 def read_record(path: Path, version: int) -> dict[str, Any] | None:
     """The record in `path`, or None if there is no such file."""
+    return read_as(dict, path, version)
+
+
+def read_as(build: Callable[..., T], path: Path, version: int) -> T | None:
+    """The same, passed to `build` by name. A record that it cannot take is damaged."""
     try:
-        return decode_record(path.read_bytes(), version, path)
+        return build(**decode_record(path.read_bytes(), version, path))
     except FileNotFoundError:
         return None
-    except ValueError as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise CumulusError(f"{path} is damaged ({error}). Restore it or move it away.") from None
 
 

@@ -56,7 +56,6 @@ class CumulusJob:
             attempt = attempt.with_checkpoints_under(checkpoint_dir)
         self._attempt = attempt
         self._state = State(attempt, name, is_writer=self._is_writer)
-        self._checkpoint: dict[str, Any] | None = None
         self._flag = PreemptionFlag()
         self._watcher: threading.Thread | None = None
         self._leaving = False
@@ -74,9 +73,7 @@ class CumulusJob:
     @property
     def checkpoint(self) -> dict[str, Any]:
         """The state that an earlier attempt left, with its tensors on the CPU. Empty on a fresh start."""
-        if self._checkpoint is None:
-            self._checkpoint = self._state.load()
-        return self._checkpoint
+        return self._state.checkpoint()
 
     @property
     def start_epoch(self) -> int:

@@ -20,8 +20,6 @@ def start_detached(
     if log.exists() and log.stat().st_size > _LONGEST_LOG_BYTES:
         log.replace(log.with_suffix(".old"))
     environment = {**outside_job(), "CUMULUS_HOME": str(home.root), "MLFLOW_DISABLE_TELEMETRY": "true"}
-    if search_path := environment.get("PYTHONPATH"):
-        environment["PYTHONPATH"] = absolute_search_path(search_path)
     with log.open("ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", module, *arguments],
@@ -39,10 +37,9 @@ def start_detached(
 
 
 def outside_job() -> dict[str, str]:
-    """This environment, less what would make a new process pass for a part of the job that we may be in."""
+    """This environment for a process in another folder, less what would make it pass for a part of our job."""
     marks = ("INSIDE_CUMULUS_JOB", "CUMULUS_JOB_FOLDER", "CUMULUS_JOB_ID", "CUMULUS_ATTEMPT")
-    return {name: value for name, value in os.environ.items() if name not in marks}
-
-
-def absolute_search_path(search_path: str) -> str:
-    return os.pathsep.join(str(Path(entry).absolute()) for entry in search_path.split(os.pathsep) if entry)
+    environment = {name: value for name, value in os.environ.items() if name not in marks}
+    if entries := [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]:
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in entries)
+    return environment

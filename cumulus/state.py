@@ -32,6 +32,7 @@ class State(MutableMapping[str, Any]):
         # Each change makes a new dictionary, so the saving thread needs no lock to see a consistent one.
         self._values: dict[str, Any] | None = None
         self._saved: dict[str, Any] | None = None
+        self._checkpoint: dict[str, Any] | None = None
         self._saving = threading.Lock()
         self._warn_unless_loaded = self.resumed_from is not None
 
@@ -50,10 +51,10 @@ class State(MutableMapping[str, Any]):
     def __delitem__(self, key: str) -> None:
         values = self._current().copy()
         del values[key]
-        self._values = values
+        self._set(values)
 
     def update(self, values: Any = (), /, **more: Any) -> None:
-        self._values = {**self._current(), **self._copy(dict(values, **more))}
+        self._set({**self._current(), **self._copy(dict(values, **more))})
 
     def replace(self, values: Mapping[str, Any]) -> None:
         if not isinstance(values, Mapping):
@@ -67,10 +68,20 @@ class State(MutableMapping[str, Any]):
                     "Load them under `if job.is_resumed:`.",
                     ", ".join(unread),
                 )
-        self._values = self._copy(dict(values))
+        self._set(self._copy(dict(values)))
 
-    def load(self) -> dict[str, Any]:
-        """A fresh copy of the state that this attempt resumed from."""
+    def checkpoint(self) -> dict[str, Any]:
+        """The state that this attempt resumed from. The script may keep and change its tensors."""
+        if self._checkpoint is None:
+            self._checkpoint = self._load()
+        return self._checkpoint
+
+    def _set(self, values: dict[str, Any]) -> None:
+        if self._is_writer:
+            self.checkpoint()  # Later saves remove its files, and the script may read it at any time.
+        self._values = values
+
+    def _load(self) -> dict[str, Any]:
         self._warn_unless_loaded = False
         if self.resumed_from is None:
             return {}
@@ -103,7 +114,7 @@ class State(MutableMapping[str, Any]):
 
     def _current(self) -> dict[str, Any]:
         if self._values is None:
-            self._values = self._saved = self.load()
+            self._values = self._saved = self._load()
         return self._values
 
     def _copy(self, values: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from cumulus.files import read_record, write_record
+from cumulus.files import read_as, write_record
 from cumulus.run_folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -17,6 +17,7 @@ ACCESS_PREFIXES = (
 
 # Blanking every "1", "INFO" or "0.001" would ruin a log and protect nothing.
 _SHORTEST_SECRET = 6
+_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
 _DECIMAL = re.compile(r"-?\d{0,4}(\.\d+|(\.\d*)?e-?\d+)", re.IGNORECASE)
 
 
@@ -47,13 +48,12 @@ class Destination:
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Destination | None":
-        record = read_record(folder.destination, FORMAT_VERSION)
-        return None if record is None else cls(**record)
+        return read_as(cls, folder.destination, FORMAT_VERSION)
 
     def redact(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "[hidden]")
-        return text
+        return _PASSWORD_IN_URL.sub(r"\1[hidden]", text)
 
     def save_once(self, folder: RunFolder) -> None:
         """Later attempts keep the first one's destination, since half a run is of no use."""

@@ -12,7 +12,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from cumulus.files import PARTIAL_SUFFIX, read_record, write_record
+from cumulus.files import PARTIAL_SUFFIX, read_as, write_record
 from cumulus.home import Home
 from cumulus.run_folder import RunFolder
 from cumulus.tracking.description import MOST_MOMENTS, describe, moment
@@ -71,7 +71,7 @@ def mlflow_run_id(folder: RunFolder) -> str | None:
 
 
 def _load_progress(folder: RunFolder) -> _Progress:
-    return _Progress(**read_record(folder.shipped, FORMAT_VERSION) or {})
+    return read_as(_Progress, folder.shipped, FORMAT_VERSION) or _Progress()
 
 
 class Shipment:

@@ -1,18 +1,20 @@
 """A submitted job as it is stored, and the layout of its folder."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cumulus.errors import CumulusError, InputError
-from cumulus.files import read_record, write_record
+from cumulus.files import read_as, write_record
 from cumulus.home import Home
 from cumulus.run_folder import RunFolder
 from cumulus.tracking.events import EventLog
 from cumulus_scheduler.placement.records import Request
 from cumulus_scheduler.spec import JobSpec
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _JOB_ID = re.compile(r"[0-9a-f]{8}(_\d{1,5})?")
@@ -59,6 +61,10 @@ def request_from_dict(values: Mapping[str, Any]) -> Request:
     return Request(**{**values, "gpu_models": tuple(values["gpu_models"])})
 
 
+def _job(spec: dict[str, Any], request: dict[str, Any], **others: Any) -> Job:
+    return Job(spec=JobSpec(**spec), request=request_from_dict(request), **others)
+
+
 class JobFolder(RunFolder):
     @classmethod
     def of(cls, home: Home, job_id: str) -> "JobFolder":
@@ -96,14 +102,13 @@ class JobFolder(RunFolder):
         write_record(self.path / "job.json", asdict(job), FORMAT_VERSION)
 
     def job(self) -> Job:
-        record = self._read("job.json")
-        return Job(**{**record, "spec": JobSpec(**record["spec"]), "request": request_from_dict(record["request"])})
+        return self._read("job.json", _job)
 
     def environment(self) -> dict[str, str]:
         """The submitter's variables, with `env` on top. This file is the one that holds the job's secrets."""
-        return dict(self._read("environment.json")["variables"])
+        return self._read("environment.json", lambda variables: dict(variables))
 
-    def _read(self, name: str) -> dict[str, Any]:
-        if (record := read_record(self.path / name, FORMAT_VERSION)) is None:
+    def _read(self, name: str, build: Callable[..., T]) -> T:
+        if (record := read_as(build, self.path / name, FORMAT_VERSION)) is None:
             raise CumulusError(f"{self.path / name} is missing. Submit the job again.")
         return record

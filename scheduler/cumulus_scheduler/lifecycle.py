@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cumulus.tracking.events import Status
+from cumulus.tracking.events import EventLog, Status
 from cumulus.units import format_size
 from cumulus_scheduler.jobs import Job
 from cumulus_scheduler.placement.records import Request
@@ -13,6 +13,10 @@ MOST_OUT_OF_MEMORY_RETRIES = 3
 MOST_LOSSES_IN_A_ROW = 10
 GROWTH_AFTER_OOM = 1.5
 _LONG_ATTEMPT_SECONDS = 600
+
+CANCELLED_BY_OWNER = "cancelled by its owner"
+HELD_BY_OWNER = "held by its owner"
+HELD_REASON = "Held. `cumulus release` lets it run."
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,11 @@ class Step:
     @property
     def requeues(self) -> bool:
         return self.status in ("pending", "preempted")
+
+    def record(self, events: EventLog) -> None:
+        events.status(self.status, self.message)
+        if self.status == "preempted":
+            events.status("pending", "requeued")
 
 
 def next_step(job: Job, request: Request, exits: Sequence[Exit], *, largest_gpu_bytes: int) -> Step:

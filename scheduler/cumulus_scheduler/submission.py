@@ -14,7 +14,7 @@ from pathlib import Path
 
 from cumulus.errors import InputError, suggest
 from cumulus.home import Home
-from cumulus.processes import absolute_search_path, outside_job
+from cumulus.processes import outside_job
 from cumulus.tracking.destination import Destination
 from cumulus.units import GIB, parse_size
 from cumulus_scheduler.bundling.code import Bundle, collect
@@ -108,11 +108,8 @@ class Submission:
 
     def _write(self, home: Home, job: Job, folder: JobFolder) -> None:
         folder.path.mkdir(mode=0o700, exist_ok=True)
-        inherited = outside_job()
-        if "PYTHONPATH" in inherited:
-            inherited["PYTHONPATH"] = absolute_search_path(inherited["PYTHONPATH"])
         swept = {name: value for name, value in job.sweep_point.items() if not name.startswith("-")}
-        environment = {**inherited, "CUMULUS_HOME": str(home.root), **self.env, **swept}
+        environment = {**outside_job(), "CUMULUS_HOME": str(home.root), **self.env, **swept}
         folder.save(job, environment)
         destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
         destination.save_once(folder)

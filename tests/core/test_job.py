@@ -248,3 +248,19 @@ def test_artifact_names_cannot_leave_the_folder(name, tmp_path):
         Path(job.artifacts.path, "link").symlink_to(tmp_path)
         with pytest.raises(InputError, match="not inside the job's folder"):
             job.artifacts.upload_metrics({"loss": 1}, name)
+
+
+def test_the_checkpoint_can_be_read_after_newer_ones_have_replaced_it(warm, write):
+    script = write("""
+        from cumulus import CumulusJob
+
+        with CumulusJob() as job:
+            for epoch in range(job.start_epoch, job.start_epoch + 4):
+                job.state = {"epoch": epoch}
+                job.complete()
+            print("began after", job.checkpoint.get("epoch"))
+            raise RuntimeError
+    """)
+    warm.run(script, expect=1)
+
+    assert "began after 3" in warm.run(script, expect=1).output

@@ -44,6 +44,12 @@ def test_a_reader_gets_each_event_once_whatever_a_killed_writer_left(tmp_path):
     assert [int(event.fields["message"]) for event in seen] == list(range(200))
 
 
+def test_a_password_in_a_url_is_a_secret_without_being_named():
+    text = "sftp://me:hunter2@host:22/runs and http://host:80/a@b"
+
+    assert Destination(name="run").redact(text) == text.replace("hunter2", "[hidden]")
+
+
 def test_attempts_make_one_run_whose_curve_repeats_no_step(home, folder):
     for attempt, steps, rate, status in [(1, range(5), 0.1, "preempted"), (2, range(3, 8), 0.2, "succeeded")]:
         log = EventLog(folder, attempt=attempt)

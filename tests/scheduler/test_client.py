@@ -175,3 +175,11 @@ def test_the_client_loads_no_heavy_library(statement):
     code = f"{statement}; import sys; print(sorted({{'torch', 'pandas', 'xgboost', 'mlflow'}} & set(sys.modules)))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_no_part_of_a_secret_is_left_where_a_reason_is_cut_short(cluster):
+    source = "import os; raise ValueError('x' * 270 + os.environ['TOKEN'])"
+
+    job_id = cluster.run(source, "failed", env={"TOKEN": "hf_" + "s3cret" * 6})
+
+    assert "s3cret" not in cluster.client.get_job(job_id).reason

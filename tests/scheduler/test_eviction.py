@@ -152,6 +152,16 @@ def test_a_raised_priority_takes_effect_at_once(cluster):
     assert cluster.client.get_job(resident).evictions == 1
 
 
+def test_a_gpu_that_leaves_allowed_gpus_lets_a_job_that_is_not_preemptible_finish(cluster):
+    protected, other = cluster.occupy(vram_gb=8, preemptible=False), cluster.occupy(vram_gb=8)
+
+    cluster.configure(simulated_gpus=[24], allowed_gpus=[1])
+
+    cluster.wait_until(other, lambda job: job.status == "pending")
+    cluster.dismiss(protected)
+    assert cluster.client.get_job(protected).evictions == 0
+
+
 def test_a_drained_gpus_job_moves_to_another_or_waits_for_undrain(cluster):
     cluster.configure(simulated_gpus=[24, 24])
     job_id = cluster.occupy()
@@ -163,3 +173,14 @@ def test_a_drained_gpus_job_moves_to_another_or_waits_for_undrain(cluster):
     cluster.wait_until(job_id, lambda job: job.status == "pending" and "drained" in job.reason)
     cluster.client.undrain()
     cluster.dismiss(job_id)
+
+
+def test_the_workers_of_a_script_that_launches_its_own_get_the_signal_and_time_to_save(cluster):
+    worker = cluster.script(COUNTER, "worker.py")
+    job_id = cluster.submit("import subprocess, sys; subprocess.run([sys.executable, sys.argv[1]])", args=[str(worker)])
+    cluster.wait_for_output(job_id, "in a long epoch")
+
+    cluster.client.hold(job_id)
+
+    cluster.wait_until(job_id, lambda job: job.status == "pending")
+    assert any("it saved a checkpoint" in moment.message for moment in read_timeline(cluster.client.folder(job_id)))

@@ -97,6 +97,27 @@ def test_a_job_whose_folder_is_damaged_fails_with_the_cause_and_stops_no_other(c
     assert "job.json is damaged" in cluster.client.get_job(damaged).reason
 
 
+@pytest.mark.parametrize("name", ["job.json", "events/scheduler.jsonl", "attempts/1/node-0/stop.json", "attempts"])
+def test_no_damage_to_a_running_jobs_folder_holds_up_the_others(cluster, name):
+    damaged = cluster.occupy(vram_gb=8)
+    path = cluster.client.folder(damaged).path / name
+    if path.suffix == ".json":
+        path.write_text('{"format_version": 1}')
+    elif path.is_dir():
+        path.rename(path.with_name("moved"))
+        path.touch()
+    else:
+        path.unlink()
+        path.mkdir()
+
+    cluster.client.cancel(damaged, wait=False)
+    cluster.open_gate(damaged)
+
+    cluster.finish(cluster.submit(""), timeout=20)
+    assert cluster.client.get_status(damaged).is_final
+    assert cluster.daemon.log.read_text().count("Ready") == 1
+
+
 def test_twenty_clients_that_submit_at_once_get_one_daemon_and_each_job_runs_once(cluster, tmp_path):
     script = cluster.script("import os; print(os.environ['CUMULUS_JOB_ID'], file=open(os.environ['LEDGER'], 'a'))")
     code = (

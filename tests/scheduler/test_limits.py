@@ -87,3 +87,31 @@ def test_status_says_whether_sm_percent_is_enforced(cluster, tmp_path, has_mps, 
 
     assert f"sm_percent 30 is {words}" in story(cluster, job_id)
     assert cluster.output(job_id) == "30\n"
+
+
+@pytest.mark.parametrize("options", [{"gpu_type": ["16 GiB"]}, {"gpu_count": 2}], ids=str)
+def test_a_job_is_not_requeued_for_more_memory_than_its_kind_of_gpus_has(cluster, options):
+    cluster.configure(simulated_gpus=[16, 80])
+
+    job_id = cluster.submit(OUT_OF_MEMORY_BELOW, args=[100], vram_gb=16, **options)
+
+    job = cluster.wait_until(job_id, lambda job: job.status.is_final or (job.attempt and job.status == "pending"))
+    assert "cannot be given more" in job.reason
+
+
+def test_a_job_that_needs_more_waits_for_what_another_program_holds(cluster, driver, real_gpus):
+    program = driver.start_program(16)
+    job_id = cluster.submit(OUT_OF_MEMORY_BELOW, args=[10], vram_gb=8)
+    cluster.wait_until(job_id, lambda job: job.attempt and job.status == "pending")
+
+    program.kill()
+
+    cluster.finish(job_id)
+
+
+def test_an_out_of_memory_error_that_the_script_got_over_is_not_blamed_for_a_later_failure(cluster):
+    source = "print('CUDA out of memory. Halving the batch.'); open('missing.csv')"
+
+    job = cluster.client.get_job(cluster.run(source, "failed", vram_gb=4))
+
+    assert (job.attempt, "FileNotFoundError" in job.reason) == (1, True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from cumulus.errors import InputError
-from cumulus.files import read_record, write_record
+from cumulus.files import read_as, write_record
 from cumulus_scheduler.jobs import JobFolder
 from cumulus_scheduler.supervision.commands import free_port
 from cumulus_scheduler.supervision.records import AttemptFiles
@@ -50,9 +50,8 @@ def find_endpoint(folder: JobFolder) -> Endpoint | None:
     """That of the job's latest attempt, while it lasts."""
     latest = max((int(path.name) for path in folder.attempt(1).parent.glob("[0-9]*")), default=1)
     files = AttemptFiles(folder, latest)
-    if (record := read_record(_record_path(files), FORMAT_VERSION)) is None:
+    if (endpoint := read_as(Endpoint, _record_path(files), FORMAT_VERSION)) is None:
         return None
-    endpoint = Endpoint(**record)
     return endpoint if (endpoint.is_open() if endpoint.is_local else files.exit() is None) else None
 
 

@@ -62,6 +62,11 @@ class Worker:
             search_path.insert(0, programs)
         return Command(command.argv, {**command.environment, "PATH": os.pathsep.join(search_path)}, command.rank)
 
+    def installer(self, requirements: list[str], result: Path) -> list[str]:
+        """The command that writes to `result` the path of a Python which has them."""
+        module = "cumulus_scheduler.bundling.requirements"
+        return [self.python, "-m", module, str(self.cache), str(result), "--", *requirements]
+
     def status(self, code: int) -> int:
         """The command's own exit status, negative for a signal, from that of what was started."""
         return code

@@ -26,6 +26,15 @@ def descendants(pid: int | None = None) -> list[psutil.Process]:
         return []
 
 
+def stop_descendants(deadline: float) -> None:
+    """Signal them, and wait for them until that time on the monotonic clock."""
+    for process in descendants():
+        with suppress(psutil.Error):
+            process.terminate()
+    while time.monotonic() < deadline and any(map(_is_alive, descendants())):
+        time.sleep(0.05)
+
+
 def kill_descendants() -> None:
     """Returns once they are gone, since until then they hold their GPU memory."""
     while _kill(descendants()):
@@ -48,10 +57,15 @@ def kill_strays(folder: JobFolder, attempt: int) -> bool:
 
 def _kill(processes: list[psutil.Process]) -> bool:
     any_alive = False
-    for process in processes:
+    for process in filter(_is_alive, processes):
         with suppress(psutil.Error):
-            # A process shows as a zombie as soon as its first thread is one, and holds its memory until the last is.
-            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                process.kill()
-                any_alive = True
+            process.kill()
+            any_alive = True
     return any_alive
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        # A process shows as a zombie as soon as its first thread is one, and holds its memory until the last is.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from cumulus.files import read_record, write_record
+from cumulus.files import read_as, write_record
 from cumulus.locks import ProcessLock
 from cumulus_scheduler.jobs import JobFolder
 
@@ -55,15 +55,13 @@ class AttemptFiles:
         write_record(self.path / "launch.json", asdict(launch), FORMAT_VERSION)
 
     def launch(self) -> Launch | None:
-        record = read_record(self.path / "launch.json", FORMAT_VERSION)
-        return None if record is None else Launch(**record)
+        return read_as(Launch, self.path / "launch.json", FORMAT_VERSION)
 
     def write_exit(self, exit: Exit) -> None:
         write_record(self.path / "exit.json", asdict(exit), FORMAT_VERSION)
 
     def exit(self) -> Exit | None:
-        record = read_record(self.path / "exit.json", FORMAT_VERSION)
-        return None if record is None else Exit(**record)
+        return read_as(Exit, self.path / "exit.json", FORMAT_VERSION)
 
     def announce_supervisor(self) -> None:
         """Only once it handles signals. It then reads `stop_request`, so one made at any moment is seen."""
@@ -88,8 +86,7 @@ class AttemptFiles:
                 os.kill(pid, signal.SIGTERM)
 
     def stop_request(self) -> Exit | None:
-        record = read_record(self.path / "stop.json", FORMAT_VERSION)
-        return None if record is None else Exit(**record)
+        return read_as(Exit, self.path / "stop.json", FORMAT_VERSION)
 
 
 def read_exits(folder: JobFolder, attempts: int) -> list[Exit]:

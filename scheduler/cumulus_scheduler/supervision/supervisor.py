@@ -20,7 +20,7 @@ from cumulus_scheduler.supervision.commands import Command, attempt_of, is_mps_r
 from cumulus_scheduler.supervision.containers import worker_for
 from cumulus_scheduler.supervision.disk import Disk
 from cumulus_scheduler.supervision.limits import Limits
-from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants
+from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants, stop_descendants
 from cumulus_scheduler.supervision.records import AttemptFiles, Exit, Launch
 from cumulus_scheduler.supervision.storage_copy import StorageCopy
 
@@ -49,6 +49,7 @@ class Supervisor:
         self._service = ServiceWatch(self._files, self._job.spec.service_port, self._worker.processes)
         self._disk = Disk(folder.path)
         self._log_starts: dict[int, int] = {}
+        self._destination: Destination | None = None
 
     def run(self) -> Exit | None:
         """Returns None, having run nothing, if the attempt has another supervisor or was given up as lost."""
@@ -69,10 +70,9 @@ class Supervisor:
             kill_descendants()
         exit = self._disk.explain(exit)
         self._record_profile(exit)
-        destination = Destination.load(self._folder)
         exit = replace(
             exit,
-            message=destination.redact(exit.message) if destination else exit.message,
+            message=self._redact(exit.message),
             seconds=time.monotonic() - started,
             share_bytes=self._launch.share_bytes,
         )
@@ -81,6 +81,7 @@ class Supervisor:
 
     def _prepare_and_run(self) -> Exit:
         job, launch = self._job, self._launch
+        self._destination = Destination.load(self._folder)
         environment = job_environment(self._folder, job, launch)
         self._lay_out_folders()
         if job.spec.sm_percent and launch.node_rank == 0:
@@ -107,8 +108,7 @@ class Supervisor:
         if not job.spec.requirements:
             return self._worker.python
         result = self._files.path / "python.txt"
-        arguments = [str(self._worker.cache), str(result), "--", *job.spec.requirements]
-        argv = [self._worker.python, "-m", "cumulus_scheduler.bundling.requirements", *arguments]
+        argv = self._worker.installer(job.spec.requirements, result)
         rank = self._launch.node_rank * job.spec.ranks_per_node
         exit = self._run([Command(argv, environment, rank)], is_script=False)
         if exit.kind == "failed":
@@ -131,6 +131,9 @@ class Supervisor:
             if cause is None:
                 cause = self._stop_request() or self._failure(codes)
             if len(codes) == len(processes):
+                if deadline is not None and -signal.SIGTERM in polled.values():
+                    # The script had no handler, so it may be a launcher whose workers have one.
+                    stop_descendants(deadline)
                 kill_descendants()
                 return verdict.judge(list(codes.values()), self._attempt.outcome(), cause)
             now = time.monotonic()
@@ -183,10 +186,13 @@ class Supervisor:
         return verdict.judge_failure(list(failed.values()), self._attempt.outcome(), output)
 
     def _output(self, rank: int) -> str:
-        """The end of what that rank's latest command printed."""
+        """The end of what that rank's latest command printed. Secrets go now: once it is cut, they cannot be found."""
         with self._folder.log(rank).open("rb") as log:
             log.seek(max(self._log_starts[rank], log.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            return log.read().decode(errors="replace").strip()
+            return self._redact(log.read().decode(errors="replace")).strip()
+
+    def _redact(self, text: str) -> str:
+        return self._destination.redact(text) if self._destination else text
 
     def _record_profile(self, exit: Exit) -> None:
         """The driver's figure, for a job that is not PyTorch or that we stopped for its memory."""

@@ -23,10 +23,13 @@ def judge_failure(codes: Sequence[int], outcome: Outcome | None, output: str) ->
         if code in _FROM_OUTSIDE:
             return Exit("lost", f"was killed by {signal.Signals(-code).name}", code)
     code = codes[0]
-    if outcome == "oom" or any(phrase in output for phrase in OUT_OF_MEMORY_PHRASES):
+    exceptions = _EXCEPTION.findall(output)
+    # A script that searches for its batch size reports running out of memory, and may die of something else later.
+    fatal = "\n".join(line for line in output.splitlines() if not exceptions or re.search("Error|Exception", line))
+    if outcome == "oom" or any(phrase in fatal for phrase in OUT_OF_MEMORY_PHRASES):
         return Exit("oom", "ran out of GPU memory", code)
     ending = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    last_words = _EXCEPTION.findall(output) or _DOCKER_FOOTER.sub("", output).strip().splitlines()
+    last_words = exceptions or _DOCKER_FOOTER.sub("", output).strip().splitlines()
     return Exit("failed", f"{ending}: {last_words[-1].strip()[:_LONGEST_QUOTE]}" if last_words else ending, code)
 
 

@@ -16,13 +16,15 @@ from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share
 from cumulus_scheduler.jobs import JobFolder
 from cumulus_scheduler.learning import learn_from
-from cumulus_scheduler.lifecycle import Step, next_step
+from cumulus_scheduler.lifecycle import HELD_REASON, Step, next_step
 from cumulus_scheduler.placement.records import Share
 from cumulus_scheduler.supervision.process_tree import kill_strays
 from cumulus_scheduler.supervision.records import AttemptFiles, Exit, ExitKind, Launch, read_exits
 
 GPU_GONE = "its GPU is gone"
-HELD_REASON = "Held. `cumulus release` lets it run."
+
+_DAMAGE = (CumulusError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
+"""These come of one job's folder and do not pass, as a full disk does. They must not hold up the other jobs."""
 
 logger = logging.getLogger("cumulus")
 
@@ -38,7 +40,8 @@ def send_stops(home: Home, queue: Queue) -> None:
     for row in queue.running_rows():
         if row["stop"] is not None:
             files = AttemptFiles(JobFolder.of(home, row["job_id"]), row["attempt"])
-            files.request_stop(Exit(row["stop"], row["reason"]))
+            with suppress(*_DAMAGE):
+                files.request_stop(Exit(row["stop"], row["reason"]))
 
 
 class Attempts:
@@ -68,13 +71,20 @@ class Attempts:
         finally:
             os.close(reservation)
 
-    def settle(self, gpus: list[GpuState]) -> None:
+    def settle(self, machine: Machine, gpus: list[GpuState]) -> None:
         """Move on every job whose attempt is over, whichever daemon started it."""
         for row in self._queue.running_rows():
             folder = JobFolder.of(self._home, row["job_id"])
-            if self._is_over(folder, row["attempt"]):
-                self._supervisors.pop(row["job_id"], None)
-                self._move_on(folder, self._next_step(folder, row, gpus))
+            try:
+                if not self._is_over(folder, row["attempt"]):
+                    continue
+                step, exit_code = self._next_step(folder, row, machine, gpus)
+            except _DAMAGE as error:
+                if kill_strays(folder, row["attempt"]):
+                    continue
+                step, exit_code = Step("failed", str(error), decode_request(row["request"])), None
+            self._supervisors.pop(row["job_id"], None)
+            self._move_on(folder, step, exit_code)
 
     def _is_overbooked(self, share: Share, gpus: list[GpuState]) -> bool:
         free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus}
@@ -105,8 +115,9 @@ class Attempts:
                 descriptors=[reservation],
             )
             logger.info("%s attempt %d: %s", row["job_id"], attempt, reason)
-        except CumulusError as error:
-            files.write_exit(Exit("over_limit", f"could not start: {error}"))
+        except _DAMAGE as error:
+            with suppress(*_DAMAGE):  # `settle` then meets the same.
+                files.write_exit(Exit("over_limit", f"could not start: {error}"))
 
     def _is_over(self, folder: JobFolder, attempt: int) -> bool:
         files = AttemptFiles(folder, attempt)
@@ -128,21 +139,19 @@ class Attempts:
         finally:
             files.lock.release()
 
-    def _next_step(self, folder: JobFolder, row: sqlite3.Row, gpus: list[GpuState]) -> tuple[Step, int | None]:
+    def _next_step(
+        self, folder: JobFolder, row: sqlite3.Row, machine: Machine, gpus: list[GpuState]
+    ) -> tuple[Step, int | None]:
         request = decode_request(row["request"])
-        try:
-            job, exits = folder.job(), read_exits(folder, row["attempt"])
-        except CumulusError as error:
-            return Step("failed", str(error), request), None
+        job, exits = folder.job(), read_exits(folder, row["attempt"])
         learn_from(self._home, folder, job, row["attempt"])
-        if exits[-1].kind == "failed" and set(decode_share(row["share"]).gpu_ids) - {gpu.id for gpu in gpus}:
+        if exits[-1].kind == "failed" and set(decode_share(row["share"]).gpu_ids) - machine.present_ids:
             exits[-1] = replace(exits[-1], kind="lost", message=f"{exits[-1].message}; {GPU_GONE}")
             AttemptFiles(folder, row["attempt"]).write_exit(exits[-1])
-        largest_gpu_bytes = max((gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus), default=0)
+        largest_gpu_bytes = machine.largest_share_bytes(gpus, request) if exits[-1].kind == "oom" else 0
         return next_step(job, request, exits, largest_gpu_bytes=largest_gpu_bytes), exits[-1].exit_code
 
-    def _move_on(self, folder: JobFolder, ending: tuple[Step, int | None]) -> None:
-        step, exit_code = ending
+    def _move_on(self, folder: JobFolder, step: Step, exit_code: int | None) -> None:
         with self._queue.transaction():
             row = self._queue.row(folder.run_id)
             assert row is not None
@@ -161,9 +170,7 @@ class Attempts:
             else:
                 self._queue.end(folder.run_id, step.status, step.message, exit_code)
             # Inside the transaction: an event may then be written twice, but is never missing.
-            events = folder.event_log(row["attempt"], strict=True)
-            events.status(step.status, step.message)
-            if step.status == "preempted":
-                events.status("pending", "requeued")
+            with suppress(*_DAMAGE):
+                step.record(folder.event_log(row["attempt"], strict=True))
             outbox.request(self._home, folder)
         logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], step.status)

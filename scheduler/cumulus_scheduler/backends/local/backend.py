@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.home import Home
 from cumulus.tracking import outbox
-from cumulus_scheduler.backends.local.attempts import HELD_REASON, mark_stopping, send_stops
+from cumulus_scheduler.backends.local.attempts import mark_stopping, send_stops
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER, HELD_BY_OWNER, HELD_REASON
 from cumulus_scheduler.placement import Evict, Start, Waiting, refusal, schedule
 from cumulus_scheduler.reports import GpuReport, JobReport, NodeReport
 from cumulus_scheduler.settings import Settings
@@ -79,11 +80,11 @@ class LocalBackend:
             with queue.transaction():
                 for row in _unfinished(queue, job_ids):
                     if row["status"] == "running":
-                        mark_stopping(queue, row, "cancelled", "cancelled by its owner")
+                        mark_stopping(queue, row, "cancelled", CANCELLED_BY_OWNER)
                         continue
-                    queue.end(row["job_id"], "cancelled", "cancelled by its owner")
+                    queue.end(row["job_id"], "cancelled", CANCELLED_BY_OWNER)
                     folder = JobFolder.of(self._home, row["job_id"])
-                    folder.event_log(row["attempt"]).status("cancelled", "cancelled by its owner")
+                    folder.event_log(row["attempt"]).status("cancelled", CANCELLED_BY_OWNER)
                     outbox.request(self._home, folder)
             send_stops(self._home, queue)
         self._nudge()
@@ -95,7 +96,7 @@ class LocalBackend:
                 if row["status"] == "pending" and held != row["held"]:
                     queue.update(row["job_id"], reason=HELD_REASON if held else "Released.")
                 elif row["status"] == "running" and held and row["preemptible"]:
-                    mark_stopping(queue, row, "preempted", "held by its owner")
+                    mark_stopping(queue, row, "preempted", HELD_BY_OWNER)
         self._nudge()
 
     def set_priority(self, job_ids: Sequence[str], priority: int) -> None:

@@ -45,8 +45,8 @@ class Daemon:
         self._reload_settings()
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
         gpus = machine.gpus()
-        self._attempts.settle(gpus)
-        closed = self._closed_gpus(gpus)
+        self._attempts.settle(machine, gpus)
+        closed = self._closed_gpus(machine, gpus)
         running = self._queue.running()
         for job in running:
             causes = [closed[gpu_id] for gpu_id in job.shares[0].gpu_ids if gpu_id in closed]
@@ -89,7 +89,7 @@ class Daemon:
                 self._queue.explain(changed)
         self._waits = waits
 
-    def _closed_gpus(self, gpus: list[GpuState]) -> dict[str, str]:
+    def _closed_gpus(self, machine: Machine, gpus: list[GpuState]) -> dict[str, str]:
         """Those where no job may run now, each with the reason."""
         closed = dict.fromkeys(self._queue.fact("drained"), "its GPU is drained")
         if self._settings.yield_to_owner:
@@ -98,9 +98,9 @@ class Daemon:
             for gpu_id, seen in self._outsider_seen.items():
                 if now - seen <= self._settings.owner_idle_seconds:
                     closed[gpu_id] = "the GPU's owner is using it"
-        present = {gpu.id for gpu in gpus}
-        for job in self._queue.running():
-            closed.update({gpu_id: GPU_GONE for gpu_id in job.shares[0].gpu_ids if gpu_id not in present})
+        in_use = {gpu_id for job in self._queue.running() for gpu_id in job.shares[0].gpu_ids}
+        for gpu_id in in_use - {gpu.id for gpu in gpus}:
+            closed[gpu_id] = "its GPU has left allowed_gpus" if gpu_id in machine.present_ids else GPU_GONE
         return closed
 
     def _settings_changed_at(self) -> int | None:

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -12,12 +12,14 @@ from cumulus.home import Home
 from cumulus.units import GIB
 from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
-from cumulus_scheduler.placement.records import Gpu, Node
+from cumulus_scheduler.placement import Gpu, Node, Request, refusal
 from cumulus_scheduler.settings import Settings
 from cumulus_scheduler.supervision.process_tree import descendants
 
 _DESKTOP_BYTES = GIB
 """An idle desktop holds less than this, and does not count as the owner at work."""
+_LASTING_PART = 0.25
+"""Others who hold less of a GPU are taken to stay, like a desktop. Those who hold more are worth waiting for."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,12 @@ class Machine:
         self.cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.ram_bytes = psutil.virtual_memory().total
         self.driver_problem: str | None = None
+        self.present_ids: set[str] = set()
+        """At the last reading, whether allowed or not."""
 
     def gpus(self) -> list[GpuState]:
         readings = self._readings()
+        self.present_ids = {reading.uuid for reading in readings}
         reservations = self.reservations.read()
         any_process = any(reading.process_bytes for reading in readings)
         covered = [(reservation, _pids(reservation) if any_process else set()) for reservation in reservations]
@@ -60,6 +65,14 @@ class Machine:
             Gpu(gpu.id, gpu.model, gpu.memory_bytes, gpu.foreign_bytes, gpu.id not in unavailable) for gpu in gpus
         )
         return Node(self.name, tuple(offered), self.cpus * 1000, self.ram_bytes)
+
+    def largest_share_bytes(self, gpus: Sequence[GpuState], request: Request) -> int:
+        """The most that this job can hope for on each of its GPUs, given their number and type."""
+        lasting = [gpu.foreign_bytes if gpu.foreign_bytes < gpu.memory_bytes * _LASTING_PART else 0 for gpu in gpus]
+        sizes = [gpu.memory_bytes - held for gpu, held in zip(gpus, lasting, strict=True)]
+        node = self.node([replace(gpu, memory_bytes=size) for gpu, size in zip(gpus, sizes, strict=True)])
+        asks = {size: replace(request, vram_bytes=size, minimum_vram_bytes=None) for size in sizes}
+        return max((size for size, ask in asks.items() if refusal([node], ask) is None), default=0)
 
     def _readings(self) -> list[GpuReading]:
         if self.simulated_gpus:

@@ -22,6 +22,7 @@ from cumulus_scheduler.backends.slurm.reporting import job_report, node_report
 from cumulus_scheduler.backends.slurm.submitting import rehearse, resubmit, send, withdraw
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER
 from cumulus_scheduler.placement.records import Request
 from cumulus_scheduler.reports import JobReport, NodeReport
 from cumulus_scheduler.settings import Settings
@@ -189,7 +190,7 @@ def _largest(jobs: Sequence[Job]) -> Request:
 
 def _cancelled(ledger: Ledger, entry: Entry) -> Entry | None:
     if entry.status == "pending":
-        return endings.ended(ledger, entry, "cancelled", endings.CANCELLED)
+        return endings.ended(ledger, entry, "cancelled", CANCELLED_BY_OWNER)
     return _stopped(ledger, "cancelled", entry)
 
 

@@ -7,10 +7,9 @@ from typing import Literal
 
 from cumulus.tracking.events import read_events
 from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger, Stop
-from cumulus_scheduler.lifecycle import Step, next_step
+from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER, HELD_BY_OWNER, Step, next_step
 from cumulus_scheduler.supervision.records import AttemptFiles, Exit
 
-CANCELLED = "cancelled by its owner"
 VANISHED = Exit("lost", "lost a node or its supervisor")
 OUT_OF_RAM = Exit("over_limit", "used more RAM than Slurm gave it. Raise memory_request")
 
@@ -18,7 +17,7 @@ _CAUSES: dict[Stop, str] = {
     "time limit": "reached its time limit",
     "preempted": "preempted by Slurm",
     "requeued": "requeued by Slurm",
-    "held": "held by its owner",
+    "held": HELD_BY_OWNER,
     "drained": "its node is drained",
 }
 # When one node's ranks end, the others' fail or are told to stop. The cause is the first of these that any reports.
@@ -55,10 +54,7 @@ def settled(ledger: Ledger, entry: Entry, silence: Exit = VANISHED) -> Entry:
     entry = replace(entry, exit=exit, stop=None)
     if step.status in ("succeeded", "failed", "cancelled"):
         return ended(ledger, entry, step.status, step.message)
-    events = ledger.folder.event_log(entry.attempt, writer="slurm")
-    events.status(step.status, step.message)
-    if step.status == "preempted":
-        events.status("pending", "requeued")
+    step.record(ledger.folder.event_log(entry.attempt, writer="slurm"))
     return replace(
         entry,
         status="pending",
@@ -86,7 +82,7 @@ def _attempt_exit(ledger: Ledger, entry: Entry, silence: Exit) -> Exit:
     if exit.kind == "succeeded":
         return exit
     if entry.stop == "cancelled":
-        return replace(exit, kind="cancelled", message=CANCELLED)
+        return replace(exit, kind="cancelled", message=CANCELLED_BY_OWNER)
     if silence.kind == "over_limit" and exit.kind == "lost":
         return silence
     # Slurm signals every process at once and kills them soon after, which can look like a death from outside.

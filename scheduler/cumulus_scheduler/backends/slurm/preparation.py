@@ -11,7 +11,7 @@ from pathlib import Path
 from cumulus.errors import CumulusError, InputError
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
-from cumulus.processes import absolute_search_path, outside_job
+from cumulus.processes import outside_job
 from cumulus_scheduler.backends.slurm.ledger import Plan
 from cumulus_scheduler.bundling.images import APPTAINERS
 from cumulus_scheduler.jobs import Job, JobFolder
@@ -30,8 +30,6 @@ def plan_for(home: Home, settings: SlurmSettings) -> Plan:
         for name, value in outside_job().items()
         if name in _CLIENT_VARIABLES or not name.startswith(("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES"))
     }
-    if "PYTHONPATH" in environment:
-        environment["PYTHONPATH"] = absolute_search_path(environment["PYTHONPATH"])
     ours = SlurmSettings(**{item.name: getattr(settings, item.name) for item in fields(SlurmSettings)})
     return Plan(settings=ours, environment={**environment, "CUMULUS_HOME": str(home.root)})
 
@@ -71,10 +69,10 @@ def prepare(home: Home, folder: JobFolder, job: Job, plan: Plan) -> Plan:
     result = AttemptFiles(folder, 0).path / "python.txt"
     for needed in (result.parent, folder.artifacts):
         needed.mkdir(parents=True, exist_ok=True)
-    arguments = [str(worker.cache), str(result), "--", *job.spec.requirements]
-    argv = [worker.python, "-m", "cumulus_scheduler.bundling.requirements", *arguments]
     with worker:
-        command = worker.wrap(Command(argv, folder.environment()), result.parent)
+        command = worker.wrap(
+            Command(worker.installer(job.spec.requirements, result), folder.environment()), result.parent
+        )
         _run(command, result.parent, "The job's requirements could not be installed")
     # In a container the supervisor looks the environment up again, and finds it in the cache.
     return plan if job.spec.worker_image else replace(plan, python=result.read_text().strip())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from cumulus_scheduler.backends.slurm.inventory import Host
 from cumulus_scheduler.backends.slurm.ledger import Entry
 from cumulus_scheduler.jobs import Job
+from cumulus_scheduler.lifecycle import HELD_REASON
 from cumulus_scheduler.reports import GpuReport, JobReport, JobStatus, NodeReport
 
 
@@ -68,7 +69,7 @@ def _reason(entry: Entry, slurm_reasons: Mapping[str, str]) -> str:
     if entry.status == "running":
         return f"{entry.reason}{outage}"
     if entry.held:
-        return "Held. `cumulus release` lets it run."
+        return HELD_REASON
     if entry.ticket is None or entry.slurm_id is None:
         return entry.reason if entry.ticket is None else f"Slurm has not confirmed that it has the job.{outage}"
     why = slurm_reasons.get(entry.slurm_id, "None")
