@@ -1,8 +1,9 @@
-"""What a LightningModule keeps in plain attributes, such as a warm-up counter or the epoch's step outputs."""
+"""What a LightningModule keeps in plain attributes, such as the step outputs that it averages after each epoch."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -10,47 +11,35 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 _LARGEST_VALUE_BYTES = 32 * 2**20
-_LARGEST_CONSTANT_ITEMS = 10_000
-_LEAF_TYPES = (torch.Tensor, np.ndarray, np.generic, int, float, str, type(None))
+_LEAF_TYPES = (np.ndarray, np.generic, int, float, str, type(None))
+_EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end")
 
 
 class ModuleAttributes:
-    """Saves the numbers, tensors, lists and dicts that have changed since this object was made.
+    """Puts back tensors, and the numbers, lists and dicts that the epoch-end hooks name. Other changes are reported.
 
-    Flags and other objects are not put back: a flag often stands for work that a new process has to do again.
+    Those may be meant for one process only, as a flag for work that each has to do, or a log of its own steps.
     """
 
     def __init__(self, module: torch.nn.Module, bare: torch.nn.Module) -> None:
         """`bare` is a new LightningModule, whose attributes are Lightning's and not the script's."""
-        self._module, self._ignored = module, {*vars(bare), "_hparams", "_hparams_initial"}
-        # What is long from the start is a vocabulary or the like, and looking through it would slow every save.
-        sizes = {name: len(value) for name, value in self._items().items() if isinstance(value, list | tuple | dict)}
-        self._ignored |= {name for name, size in sizes.items() if size > _LARGEST_CONSTANT_ITEMS}
-        self._initial = {name: tree_leaves(value) for name, value in self._items().items()}
+        self._module, self._lightnings = module, {*vars(bare), "_hparams", "_hparams_initial"}
+        items = self._items()
+        self._outlines = {name: _outline(value) for name, value in items.items()}
+        self._tensors = {name for name, value in items.items() if isinstance(value, torch.Tensor)}
+        self._aggregates = {name: tree_leaves(items.get(name)) for name in _names_at_epoch_end(type(module))}
 
     def capture(self) -> dict[str, Any]:
-        values, flags = {}, {}
-        lost: list[str] = []
-        built: list[str] = []
+        values, others = {}, {}
         for name, value in self._items().items():
-            leaves, initial = tree_leaves(value), self._initial.get(name, [None])
-            is_same = len(leaves) == len(initial) and all(map(_is_same, leaves, initial))
-            if isinstance(value, torch.Tensor | np.ndarray) and _is_plain(value):  # It may have changed in place.
+            if self._is_wanted(name, value) and _is_plain(value):
                 values[name] = _copied(value)
-            elif is_same or isinstance(value, str | MethodType | None):  # DDP leaves methods there.
-                continue
-            elif isinstance(value, bool):
-                flags[name] = value
-            elif _is_plain(value):
-                values[name] = _copied(value)
-            else:
-                (lost if isinstance(value, list | dict) else built).append(name)
-        return {"values": values, "flags": flags, "lost": lost, "built": built}
+            elif (outline := _outline(value)) != self._outlines.get(name):
+                others[name] = outline
+        return {"values": values, "others": others}
 
     def restore(self, state: dict[str, Any], differs: Callable[[str], None]) -> None:
         current = vars(self._module)
-        missing = [name for name in state["built"] if current.get(name) is None]
-        anew = [*state["lost"], *missing, *(name for name, flag in state["flags"].items() if current.get(name) != flag)]
         for name, value in state["values"].items():
             held = current.get(name)  # Something else may hold it too, so it stays the same object if it can.
             if isinstance(held, list) and isinstance(value, list):
@@ -58,25 +47,55 @@ class ModuleAttributes:
             elif isinstance(held, dict) and isinstance(value, dict):
                 held.clear()
                 held.update(value)
-            elif missing:  # A count of zero may be what has the script build the missing object.
-                anew.append(name)
-            elif not _is_equal_array(held, value):
+            elif not (torch.is_tensor(held) and torch.is_tensor(value) and torch.equal(held.cpu(), value.cpu())):
                 current[name] = value
-        if anew:
-            differs(f"the module's {', '.join(sorted(anew))} could not be put back (use `on_save_checkpoint`)")
+        if anew := [name for name, outline in state["others"].items() if _outline(current.get(name)) != outline]:
+            differs(
+                f"plain attributes of the module start anew ({', '.join(anew)}); "
+                "if training depends on them, save them in `on_save_checkpoint`"
+            )
+
+    def _is_wanted(self, name: str, value: object) -> bool:
+        if name in self._tensors:
+            return True
+        if name not in self._aggregates or isinstance(value, bool | str | None):
+            return False
+        leaves, initial = tree_leaves(value), self._aggregates[name]
+        is_rebound = len(leaves) != len(initial) or any(
+            new is not old for new, old in zip(leaves, initial, strict=True)
+        )
+        return is_rebound or isinstance(value, np.ndarray)
 
     def _items(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._module).items() if name not in self._ignored}
+        # DDP leaves methods there.
+        items = vars(self._module).items()
+        return {name: value for name, value in items if name not in self._lightnings and not inspect.ismethod(value)}
 
 
-def _is_same(leaf: object, other: object) -> bool:
-    return leaf is other or (type(leaf) is type(other) and isinstance(leaf, int | float | str) and leaf == other)
+def _names_at_epoch_end(kind: type) -> set[str]:
+    """The names in those hooks' code, and in that of the script's methods that they call."""
+    names: set[str] = set()
+    pending: list[str | CodeType] = [*_EPOCH_END_HOOKS]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, CodeType):
+            pending += [*item.co_names, *(part for part in item.co_consts if isinstance(part, CodeType))]
+        elif item not in names:
+            names.add(item)
+            methods = (vars(base).get(item) for base in kind.__mro__ if not _is_library(base))
+            pending += [inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method)]
+    return names
 
 
-def _is_equal_array(held: Any, value: Any) -> bool:
-    if type(held) is not type(value) or not isinstance(value, torch.Tensor | np.ndarray):
-        return False
-    return bool(torch.equal(held.cpu(), value.cpu()) if torch.is_tensor(value) else np.array_equal(held, value))
+def _is_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("torch", "lightning", "lightning_fabric", "pytorch_lightning")
+
+
+def _outline(value: object) -> object:
+    """Enough to tell that a value has changed, at no cost even for a large one."""
+    if isinstance(value, list | dict | set):
+        return len(value)
+    return value if type(value) in (bool, int, float, type(None)) else type(value).__name__
 
 
 def _is_plain(value: Any) -> bool:

@@ -81,7 +81,7 @@ def test_a_long_validation_is_left_and_run_again_with_the_weights_from_before_it
 
 
 class Remembering(toy.Model):
-    """It counts its own steps, and averages the epoch's losses by hand, as Lightning's manual suggests."""
+    """It averages the epoch's losses by hand, as Lightning's manual suggests."""
 
     def __init__(self):
         super().__init__()
@@ -92,14 +92,18 @@ class Remembering(toy.Model):
 
     def training_step(self, batch, batch_idx):
         self.steps += 1
-        self.losses.append(super().training_step(batch, batch_idx) * min(1, self.steps / 10))
+        self.losses.append(super().training_step(batch, batch_idx) * self.steps / (1 + self.total))
         self.total += self.losses[-1].detach()
         self.by_label[int(batch[1][0])] += 1
         return self.losses[-1]
 
     def on_train_epoch_end(self):
-        self.log_dict({"mean": torch.stack(self.losses).mean(), "total": self.total, "zeros": self.by_label[0]})
+        self.log_dict({"mean": torch.stack(self.losses).mean(), "zeros": self.by_label[0]})
         self.log("temperature", self.watched[0])
+        self.reset()
+
+    def reset(self):
+        self.steps = 0
         self.losses.clear()
 
 
@@ -111,16 +115,26 @@ def test_what_the_module_keeps_in_plain_attributes_is_put_back(runs, monkeypatch
     assert "not exact" not in caplog.text
 
 
-def test_an_object_that_the_module_builds_on_its_first_step_is_built_again_and_named(runs, monkeypatch, caplog):
-    class Building(Remembering):
-        def training_step(self, batch, batch_idx):
-            if not self.steps:
-                self.scale = lambda loss: 2 * loss
-            return self.scale(super().training_step(batch, batch_idx))
+def test_other_attributes_start_anew_and_are_named_unless_the_module_saves_them(runs, monkeypatch, caplog):
+    class Logging(toy.Model):
+        def __init__(self):
+            super().__init__()
+            self.seen, self.is_ready, self.steps = [], False, 0
 
-    monkeypatch.setattr(toy, "Model", lambda *_: Building())
-    assert [runs.here({}, stop_at="train 0 5"), runs.here({})] == [75, 0]
-    assert "not exact: the module's scale, steps, total could not be put back" in caplog.text
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen.append(batch_idx)
+            self.is_ready, self.steps = True, self.steps + 1
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["steps"] = self.steps
+
+        def on_load_checkpoint(self, checkpoint):
+            self.steps = checkpoint["steps"]
+
+    monkeypatch.setattr(toy, "Model", lambda *_: Logging())
+    assert [runs.here({}, stop_at="train 2 3"), runs.here({})] == [75, 0]
+    assert runs.trainer.lightning_module.seen == [4, 5]
+    assert "plain attributes of the module start anew (seen, is_ready)" in caplog.text
 
 
 def test_a_signal_during_accumulation_waits_for_the_optimizer_step(runs):
