@@ -1,10 +1,11 @@
 """A workload with every gap filled, and what follows from its library versions and its GPU."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from cumulus.errors import InputError
+from cumulus.errors import InputError, suggest
 from cumulus.workload import DTYPE_BYTES, Workload
 from cumulus_predictor.catalogue.gpus import Gpu, find_gpu
 from cumulus_predictor.catalogue.models import Model, load_model
@@ -150,7 +151,26 @@ class Plan:
         """Whether LoRA targets the linear layer of this name."""
         if "all-linear" in self._adapted and not head:
             return True
-        return any(f".{layer}".endswith(f".{name}") or name.endswith(f".{layer}") for name in self._adapted)
+        return any(_is_named(layer, name) for name in self._adapted)
+
+    def check_targets(self, layers: Collection[str], adapted: Collection[str]) -> list[str]:
+        """As in PEFT, it is an error only if no target names one of the linear `layers`. The others get a note."""
+        if not self.lora_rank:
+            return []
+        names = {layer.rpartition(".")[2] if layer.count(".") > 2 else layer for layer in layers}
+        if not adapted:
+            fix = suggest(self.lora_targets[0], names)
+            raise InputError("lora_targets", " ".join(self.lora_targets), "name no layer of this model", fix)
+        return [
+            f"LoRA target {target!r} names no linear layer, so it is not counted. {suggest(target, names)}"
+            for target in (() if "lora_targets" in self.assumed else self.lora_targets)
+            if target != "all-linear"
+            and not any(_is_named(layer, name) for name in (target, *_SAME_LAYER.get(target, ())) for layer in adapted)
+        ]
+
+
+def _is_named(layer: str, name: str) -> bool:
+    return f".{layer}".endswith(f".{name}") or name.endswith(f".{layer}")
 
 
 def _version(name: str, text: str | None) -> Version:

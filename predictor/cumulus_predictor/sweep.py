@@ -8,6 +8,7 @@ the length of each size in bits.
 import json
 from collections.abc import Hashable
 from copy import copy
+from dataclasses import replace
 
 import numpy as np
 
@@ -83,4 +84,5 @@ class Sweep:
         sizes = map(round, (self._live_by_kind[position] @ powers).tolist())
         breakdown = {kind: size for kind, size in zip(self._kind_names.tolist(), sizes, strict=True) if size > 0}
         peak = Peak(sum(breakdown.values()), self._timeline.phase_at(position), breakdown)
-        return without_replay(plan, peak, self._timeline.paged_bytes, self._timeline.delayed_bytes)
+        timeline = self._timeline
+        return replace(without_replay(plan, peak, timeline.paged_bytes, timeline.delayed_bytes), notes=timeline.notes)

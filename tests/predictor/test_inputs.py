@@ -86,6 +86,14 @@ def test_nonsense_is_refused_with_its_fix(values, message):
 
 
 @pytest.mark.parametrize("quick", [False, True])
+def test_a_misspelt_target_beside_good_ones_gets_a_note(quick):
+    workloads = [Workload(model="gpt2", lora_rank=8, lora_targets=names) for names in ("q_proj c_fc", "q_proj c_fcc")]
+    good, misspelt = estimate_all(workloads, quick=quick)
+    assert good.notes == ()
+    assert misspelt.notes == ("LoRA target 'c_fcc' names no linear layer, so it is not counted. Did you mean 'c_fc'?",)
+
+
+@pytest.mark.parametrize("quick", [False, True])
 def test_one_odd_config_costs_a_table_no_other_row(quick):
     odd = {"_class_name": "UNet2DConditionModel", "block_out_channels": [], "attention_head_dim": "x"}
     failure, result = estimate_all([Workload(config=odd), Workload(config=TINY)], quick=quick)

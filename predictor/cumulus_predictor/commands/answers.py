@@ -1,5 +1,6 @@
 """What `cumulus predict` does, for one workload and for a table."""
 
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,10 +23,13 @@ TOO_SMALL_EXIT_CODE = 1
 
 _ROWS_WITHOUT_NOTICE = 20
 _ROWS_AT_A_TIME = 500
+# The formula makes tens of thousands of small objects, which the collector would otherwise walk again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, as_json: bool) -> int:
     """Print the answer, and return the exit status."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     given = workloads.from_options(options)
     card = Card.named(given["gpu"]) if "gpu" in given else None
     if card:

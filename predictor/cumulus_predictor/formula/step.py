@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cumulus.errors import InputError, suggest
 from cumulus_predictor.formula.tape import Component, Tape, Tensor
 from cumulus_predictor.memory import optimizers
 from cumulus_predictor.memory.timeline import EMA, WORKSPACE, Timeline
@@ -71,9 +70,6 @@ def _optimize(tape: Tape, first: bool) -> None:
 def _finished(tape: Tape) -> Timeline:
     """The timeline with the loading of the model in front."""
     timeline, plan = tape.timeline, tape.plan
-    if plan.lora_rank and not tape.adapted_layers:
-        fix = suggest(plan.lora_targets[0], tape.linear_layers)
-        raise InputError("lora_targets", " ".join(plan.lora_targets), "name no layer of this model", fix)
     loading = tape.loading + tape.upcasting
     if plan.workload.ema:
         loading += [timeline.number(weight.size, EMA) for weight in tape.trained]
@@ -83,6 +79,7 @@ def _finished(tape: Tape) -> Timeline:
         events=loading + timeline.events,
         phases=[(0, "load")] + [(position + shift, phase) for position, phase in timeline.phases[1:]],
         visits=[(position + shift, unit) for position, unit in timeline.visits],
+        notes=tuple(plan.check_targets(tape.linear_layers, tape.adapted_layers)),
         trained_elements=sum(weight.rows * weight.width for weight in tape.trained),
         trained_bytes=sum(weight.size for weight in tape.trained),
     )

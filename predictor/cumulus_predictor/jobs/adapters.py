@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from cumulus.errors import InputError, suggest
 from cumulus_predictor.jobs.loop import DTYPES
 from cumulus_predictor.plan import Plan
 
@@ -15,14 +14,13 @@ _VALUES_PER_4BIT_SCALE = 64
 _DROPOUT = 0.05
 
 
-def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> None:
+def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]:
+    """Returns notes for the user."""
     model.train(plan.training).requires_grad_(plan.training and not plan.lora_rank)
     layers = {name: layer for name, layer in model.named_modules() if type(layer).__name__ in _LINEAR_CLASSES}
     heads = {name for name in layers if name.rpartition(".")[2] in _HEADS and "blocks." not in name}
     targets = [name for name in layers if plan.lora_rank and plan.adapts(name, name in heads)]
-    if plan.lora_rank and not targets:
-        fix = suggest(plan.lora_targets[0], {name.rpartition(".")[2] for name in layers})
-        raise InputError("lora_targets", " ".join(plan.lora_targets), "name no layer of this model", fix)
+    notes = plan.check_targets(layers, targets)
     if quantize and plan.quantization != "none":
         for name in layers.keys() - heads:
             model.set_submodule(name, _QuantizedLinear(layers[name], plan, adapted=name in targets))
@@ -33,6 +31,7 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> None:
                 parameter.data = parameter.data.float()
     if targets:
         _add_adapters(model, plan, targets)
+    return notes
 
 
 def _add_adapters(model: nn.Module, plan: Plan, targets: list[str]) -> None:

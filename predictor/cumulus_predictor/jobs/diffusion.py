@@ -23,7 +23,7 @@ def build(plan: Plan, device: str) -> Job:
     workload, model = plan.workload, plan.model
     dtype, frozen_dtype = DTYPES[plan.weights_dtype], DTYPES[plan.compute_dtype]
     denoiser = _diffusers_model(model.config).to(dtype)
-    adapters.prepare(denoiser, plan)
+    notes = adapters.prepare(denoiser, plan)
     checkpointing = workload.gradient_checkpointing and plan.training
     if checkpointing:
         denoiser.enable_gradient_checkpointing()
@@ -59,7 +59,7 @@ def build(plan: Plan, device: str) -> Job:
         prediction = torch.stack(prediction) if isinstance(prediction, list) else prediction
         return prediction.float().square().mean(), (prediction, noise, latents, text)
 
-    return Job(denoiser, forward, [*([vae] if vae is not None else []), *encoders])
+    return Job(denoiser, forward, [*([vae] if vae is not None else []), *encoders], notes=notes)
 
 
 def _diffusers_model(config: dict[str, Any]) -> Any:

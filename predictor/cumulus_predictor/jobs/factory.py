@@ -29,9 +29,10 @@ def build(plan: Plan, device: str) -> Job:
     dtype = None if "weights_dtype" in plan.assumed and not plan.narrowed else DTYPES[plan.weights_dtype]
     _move(model, device, dtype)
     model.train(plan.training)
+    notes = []
     if plan.lora_rank or plan.quantization != "none":
         with torch.device(device):
-            adapters.prepare(model, plan)
+            notes = adapters.prepare(model, plan)
     if plan.workload.gradient_checkpointing:
         _enable_checkpointing(model)
     if hasattr(model, "training_step"):
@@ -46,7 +47,7 @@ def build(plan: Plan, device: str) -> Job:
 
     shapes = ", ".join(str(tuple(leaf.shape)) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor))
     own = hasattr(model, "configure_optimizers") and "optimizer" in plan.assumed
-    return Job(model, forward, optimizers=_optimizers(model) if own else None, notes=[f"The batch: {shapes}."])
+    return Job(model, forward, optimizers=_optimizers(model) if own else None, notes=[f"The batch: {shapes}.", *notes])
 
 
 def _load(path: Path, name: str) -> Any:

@@ -57,7 +57,7 @@ def build(plan: Plan, device: str) -> Job:
     config = read_config(plan.model.config)
     head, auto_class = _head(plan, config)
     model = _model(plan, config, auto_class)
-    adapters.prepare(model, plan)
+    notes = adapters.prepare(model, plan)
     if plan.workload.gradient_checkpointing and plan.training:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": plan.reentrant})
@@ -78,7 +78,8 @@ def build(plan: Plan, device: str) -> Job:
             outputs = model(**inputs, labels=_labels(inputs, plan, head, device))
             return outputs.loss, outputs
 
-    notes = [] if head == plan.head else [f"The model has no {plan.head} head, so it ran with head {head}."]
+    if head != plan.head:
+        notes.append(f"The model has no {plan.head} head, so it ran with head {head}.")
     if plan.workload.transformers_version not in (None, transformers.__version__):
         notes.append(f"It was traced with transformers {transformers.__version__}, and other releases may differ.")
     if head != "none" and hasattr(config, "vision_config"):

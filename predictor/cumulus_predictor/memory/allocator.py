@@ -14,6 +14,7 @@ _SHARED_SEGMENT = 20 * MIB
 _SMALLEST_OWN_SEGMENT = 10 * MIB
 _OWN_SEGMENT_ROUNDING = 2 * MIB
 _TOP_ADDRESS = 2**120
+_WORTH_SEARCHING = 0.99
 
 
 class _Pool:
@@ -145,13 +146,14 @@ def replay(timeline: Timeline, capacity: int | None = None) -> Replay:
     return Replay(allocator.peak_allocated, allocator.peak_reserved)
 
 
-def smallest_capacity(timeline: Timeline, unlimited: Replay) -> int:
+def smallest_capacity(timeline: Timeline, unlimited: Replay, room: int = 0) -> int:
     """The fewest bytes in which `timeline` runs, when the allocator gives its cache back under pressure.
 
-    Each failed attempt shows how much more it needed, and the next starts from there.
+    Each failed attempt shows how much more it needed, and the next starts from there. The search ends once
+    there is less than 1% to gain, unless that decides whether it fits in `room`.
     """
     capacity = unlimited.allocated_bytes
-    while capacity < unlimited.reserved_bytes:
+    while capacity < _WORTH_SEARCHING * unlimited.reserved_bytes or capacity <= room < unlimited.reserved_bytes:
         needed = replay(timeline, capacity).reserved_bytes
         if needed <= capacity:
             return capacity

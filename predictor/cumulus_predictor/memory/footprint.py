@@ -44,10 +44,10 @@ def footprint(plan: Plan, timeline: Timeline, method: str) -> Footprint:
     timeline = distribute(timeline, plan)
     peak, context = timeline.peak(), context_bytes(plan)
     unlimited = replay(timeline)
-    reserved, capacity = unlimited.reserved_bytes, smallest_capacity(timeline, unlimited)
+    room = plan.gpu.usable_bytes - context
+    reserved, capacity = unlimited.reserved_bytes, smallest_capacity(timeline, unlimited, room)
     if plan.workload.expandable_segments:
         reserved = capacity = min(capacity, _expandable(peak.size_bytes))
-    room = plan.gpu.usable_bytes - context
     if capacity <= room < reserved:  # The named card fills up, so the allocator gives its cache back on the way.
         reserved = replay(timeline, room).reserved_bytes
     reserved += timeline.delayed_bytes
