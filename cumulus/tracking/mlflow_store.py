@@ -42,6 +42,9 @@ def default_uri(home: Home) -> str:
                 leftover.unlink()
             partial = home.shipping / f"new-{uuid.uuid4().hex}.db"
             MlflowClient(_sqlite_uri(str(partial))).search_experiments()
+            # A home that its owner made may be open to others, and these hold the jobs' logs.
+            partial.chmod(0o600)
+            home.mlflow_artifacts.mkdir(mode=0o700, exist_ok=True)
             partial.replace(database)
     return _sqlite_uri(str(database))
 

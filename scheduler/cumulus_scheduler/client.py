@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from cumulus.errors import InputError
+from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.units import parse_duration
 from cumulus_scheduler.backends import open_backend
@@ -73,7 +74,7 @@ class CumulusClient:
     """Talks to the backend that the settings select. An array's id stands for all its tasks."""
 
     def __init__(self, *, home: "str | os.PathLike[str] | None" = None) -> None:
-        self.home = Home(Path(home).expanduser().absolute()) if home else Home.locate()
+        self.home = Home(expand_home(home).absolute()) if home else Home.locate()
         self.settings = Settings.load(self.home)
         self._backend = open_backend(self.home, self.settings)
 
@@ -184,7 +185,7 @@ class CumulusClient:
 
         MLflow, the profile history and `storage` keep what they have.
         """
-        cutoff = time.time() - (parse_duration("older_than", older_than) if older_than else 0)
+        cutoff = time.time() - (0 if older_than in (0, "0") else parse_duration("older_than", older_than))
         reports = self.list_jobs()
         kept = {report.array_id or report.job_id for report in reports if (report.ended_at or cutoff + 1) > cutoff}
         job_ids = [report.job_id for report in reports if (report.array_id or report.job_id) not in kept]

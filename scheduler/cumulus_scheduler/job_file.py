@@ -8,6 +8,7 @@ from typing import Any, get_origin
 import yaml
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.files import expand_home
 from cumulus.user_text import read_user_text
 from cumulus_scheduler.spec import JobSpec
 
@@ -43,7 +44,7 @@ def read_job_file(path: Path) -> dict[str, Any]:
         options[name] = value
     for name in ("script", "requirements_file", "storage"):
         if isinstance(value := options.get(name), str) and "://" not in value:
-            options[name] = str(path.parent.absolute() / Path(value).expanduser())
+            options[name] = str(path.parent.absolute() / expand_home(value))
     return options
 
 

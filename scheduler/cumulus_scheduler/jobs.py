@@ -77,8 +77,14 @@ class JobFolder(RunFolder):
         return [cls(path) for path in sorted(home.jobs.glob("*")) if _JOB_ID.fullmatch(path.name)]
 
     def is_abandoned(self, before: float) -> bool:
-        """Whether it was last changed before that time, without ever having run."""
-        return not self.attempt(1).exists() and self.path.stat().st_mtime < before
+        """Whether its submit began before that time and never ended. Another backend's waiting job is not."""
+        is_unfinished = self.submitting.exists() or not self.code.exists()
+        return is_unfinished and not self.attempt(1).exists() and self.path.stat().st_mtime < before
+
+    @property
+    def submitting(self) -> Path:
+        """Exists until a backend has the job, or all of its array."""
+        return self.code.with_name("submitting")
 
     @property
     def code(self) -> Path:

@@ -13,7 +13,7 @@ from cumulus_scheduler.slurm_options import SlurmOptions
 from cumulus_scheduler.validation import option
 
 MOST_TASKS = 10_000
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -92,7 +92,7 @@ class JobSpec(SlurmOptions):
                 raise InputError(name, value, "needs a GPU, but gpu_count is 0", "Leave one of the two out.")
         if self.max_concurrent and not self.is_array:
             raise InputError("max_concurrent", self.max_concurrent, "has no tasks to limit", "Give array or sweep.")
-        if self.name is not None and (_CONTROL.search(self.name) or not self.name.strip()):
+        if self.name is not None and (CONTROL_CHARACTER.search(self.name) or not self.name.strip()):
             raise InputError("name", self.name, "is empty or has control characters", "Use one line of text.")
         if self.cpus and self.cpus_per_task:
             problem = "is given together with cpus"

@@ -1,6 +1,5 @@
 """From a spec to job folders: everything that can be refused is, before anything is written."""
 
-import os
 import shutil
 import sys
 import time
@@ -12,18 +11,18 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from cumulus.errors import InputError, suggest
+from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.processes import outside_job
 from cumulus.tracking.destination import Destination
 from cumulus.units import GIB, parse_size
-from cumulus_scheduler.bundling.code import Bundle, collect
+from cumulus_scheduler.bundling.code import Bundle, collect, find_script
 from cumulus_scheduler.bundling.images import choose_runtime, resolve_mounts
 from cumulus_scheduler.bundling.requirements import read_requirements
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.settings import Settings
 from cumulus_scheduler.sizing import Sizing, fingerprint, size_job
-from cumulus_scheduler.spec import JobSpec
+from cumulus_scheduler.spec import CONTROL_CHARACTER, JobSpec
 
 _WRITERS = 32
 
@@ -40,7 +39,7 @@ class Submission:
     @classmethod
     def prepare(cls, spec: JobSpec, settings: Settings) -> "Submission":
         spec.check()
-        script = _find_script(spec.script)
+        script = find_script(spec.script)
         runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
         bundle = collect(
             script,
@@ -60,7 +59,8 @@ class Submission:
             model_architecture=_plain(spec.model_architecture),
             training_config=_plain(spec.training_config),
         )
-        job_id, name, code_digest, now = uuid.uuid4().hex[:8], spec.name or script.stem, bundle.digest(), time.time()
+        name = spec.name or CONTROL_CHARACTER.sub("?", script.stem)
+        job_id, code_digest, now = uuid.uuid4().hex[:8], bundle.digest(), time.time()
         sizings: dict[str, Sizing] = {}
         jobs = []
         for index, (task, point) in enumerate(spec.tasks()):
@@ -95,6 +95,7 @@ class Submission:
         folders = [JobFolder.of(home.create(), job.job_id) for job in self.jobs]
         folders[0].path.mkdir(mode=0o700, parents=True)
         try:
+            folders[0].submitting.touch()
             self.bundle.copy_to(folders[0].code)
             # Nearly all of the time goes into syncing, and a filesystem does many syncs at the price of one.
             with ThreadPoolExecutor(_WRITERS) as writers:
@@ -105,6 +106,7 @@ class Submission:
             for folder in folders:
                 shutil.rmtree(folder.path, ignore_errors=True)
             raise
+        folders[0].submitting.unlink(missing_ok=True)
 
     def _write(self, home: Home, job: Job, folder: JobFolder) -> None:
         folder.path.mkdir(mode=0o700, exist_ok=True)
@@ -137,21 +139,12 @@ class Submission:
         events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
 
 
-def _find_script(script: str | Path) -> Path:
-    path = Path(script).expanduser().absolute()
-    if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
-        return path
-    neighbours = [file.name for file in path.parent.glob("*.py")]
-    fix = suggest(path.name, neighbours) if neighbours else f"Give the path of a Python file, from {Path.cwd()}."
-    raise InputError("script", str(script), "is not a file", fix)
-
-
 def _find_requirements(file: str | Path | None, script: Path) -> Path | None:
     """Beside the script, as with all of a job's paths, or else where the user is."""
     if file is None:
         return None
-    beside = script.parent / Path(file).expanduser()
-    return beside if beside.exists() else Path(file).expanduser().absolute()
+    beside = script.parent / expand_home(file)
+    return beside if beside.exists() else expand_home(file).absolute()
 
 
 def _storage_url(storage: str | None) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cumulus.errors import InputError
-from cumulus_scheduler.bundling.code import collect
+from cumulus_scheduler.bundling.code import collect, find_script
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def write(files):
 
 
 def bundle(script="main.py", limit_bytes=2**20, **options):
-    return collect(Path(script), limit_bytes=limit_bytes, **options)
+    return collect(find_script(script), limit_bytes=limit_bytes, **options)
 
 
 def names(script="main.py", **options):
@@ -200,7 +200,7 @@ def test_a_broken_module_travels_since_it_may_never_be_imported(project):
     assert names() == {"pkg/__init__.py", "pkg/old.py"}
 
 
-@pytest.mark.parametrize(("script", "problem"), [("absent.py", "does not exist"), (".", "is not a file")])
+@pytest.mark.parametrize(("script", "problem"), [("absent.py", "is not a file"), (".", "is not a file")])
 def test_a_script_must_be_a_file(project, script, problem):
     with pytest.raises(InputError, match=problem):
         bundle(script)

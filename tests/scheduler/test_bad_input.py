@@ -8,6 +8,8 @@ from cumulus import CumulusClient, CumulusError, InputError
     [
         ({"script": "trian.py"}, r"script 'trian.py' is not a file\. Did you mean 'train.py'"),
         ({"script": None}, "'script' is missing"),
+        ({"script": "~no-such-user/train.py"}, "names an unknown user"),
+        ({"requirements_file": "~no-such-user/pins.txt"}, "names an unknown user"),
         ({"priority": 11}, r"priority 11 .* from 1 to 10"),
         ({"priority": 2.5}, r"priority 2.5 .* whole number"),
         ({"priority": True}, "priority True is a truth value"),
@@ -49,6 +51,15 @@ def test_an_error_about_env_does_not_show_its_values(cluster):
         cluster.client.submit(cluster.script(""), env=["HF_TOKEN=hf_secret"])
 
     assert "hf_secret" not in str(caught.value)
+
+
+def test_an_error_about_the_env_flag_does_not_show_its_value(cluster):
+    assert "secret" not in cluster.command("submit", "train.py", "--env", "hf_secret", expect=2).stderr
+
+
+def test_a_notebook_is_refused_rather_than_run_as_python(cluster):
+    with pytest.raises(InputError, match="is a notebook"):
+        cluster.client.submit(cluster.script('{"cells": []}', "train.ipynb"))
 
 
 def test_without_a_gpu_the_error_offers_simulation_and_cpu_jobs_still_run(cluster, driver):

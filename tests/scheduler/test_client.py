@@ -1,5 +1,6 @@
 import inspect
 import json
+import shutil
 import stat
 import subprocess
 import sys
@@ -164,6 +165,36 @@ def test_clean_deletes_what_ended_long_enough_ago_and_what_a_killed_submit_left(
     assert cluster.client.clean(0, dry_run=True) == cluster.client.clean(0) == [ended, stray.name]
     assert {path.name for path in cluster.home.jobs.iterdir()} == {running, under_way.name}
     assert [job.job_id for job in cluster.client.list_jobs()] == [running]
+
+
+def test_clean_leaves_a_waiting_job_that_another_queue_has(cluster):
+    cluster.client.drain()
+    waiting = cluster.client.folder(cluster.submit("")).path
+    others, killed = (shutil.copytree(waiting, waiting.with_name(name)) for name in ("0000aaaa", "0badc0de"))
+    cluster.client.folder(killed.name).submitting.touch()
+    subprocess.run(["touch", "-d", "2 days ago", others, killed], check=True)
+
+    assert cluster.client.clean(0) == [killed.name]
+
+
+def test_clean_does_not_take_an_unset_shell_variable_to_mean_everything(cluster):
+    with pytest.raises(InputError, match="is not a duration"):
+        cluster.client.clean("")
+
+
+def test_the_queue_is_private_in_a_home_that_is_not(cluster):
+    cluster.home.root.chmod(0o755)
+
+    cluster.run("")
+
+    assert {path.stat().st_mode & 0o077 for path in cluster.home.root.glob("queue.db*")} == {0}
+
+
+def test_a_script_whose_file_name_is_not_one_line_of_utf_8_runs(cluster):
+    job_id = cluster.client.submit(cluster.script("", "caf\udce9\n.py")).job_id
+
+    cluster.finish(job_id)
+    assert cluster.client.get_job(job_id).name == "caf??"
 
 
 def test_help_shows_the_options_of_submit():

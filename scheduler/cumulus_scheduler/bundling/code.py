@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cumulus.errors import InputError
+from cumulus.errors import InputError, suggest
+from cumulus.files import expand_home
 from cumulus.units import format_size
 from cumulus_scheduler.bundling.discovery import Discovery
 from cumulus_scheduler.bundling.selection import Patterns, is_secret, walk
@@ -64,8 +65,7 @@ def collect(
     args: Sequence[str] = (),
     limit_bytes: int,
 ) -> Bundle:
-    """Find what `script` needs when run with `args`, without running it. `exclude` wins over everything else."""
-    script = _existing_script(script)
+    """Find what a script from `find_script` needs when run with `args`, without running it. `exclude` always wins."""
     included, excluded = Patterns("include_patterns", include), Patterns("exclude_patterns", exclude)
     found = Discovery(script, lambda file: excluded.matches(os.path.relpath(file, script.parent)))
     found.add_arguments(args)
@@ -111,11 +111,14 @@ def collect(
     )
 
 
-def _existing_script(script: Path) -> Path:
-    path = Path(os.path.normpath(script.expanduser().absolute()))
-    if not os.path.isfile(path):  # noqa: PTH113 - False for a name that is too long or holds a NUL
-        problem = "is not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
-        raise InputError("script", str(script), problem, f"Name a Python file, by its path from {Path.cwd()}.")
+def find_script(script: str | Path) -> Path:
+    path = Path(os.path.normpath(expand_home(script).absolute()))
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
+        neighbours = [file.name for file in path.parent.glob("*.py")]
+        fix = suggest(path.name, neighbours) if neighbours else f"Give the path of a Python file, from {Path.cwd()}."
+        raise InputError("script", str(script), "is not a file", fix)
+    if path.suffix == ".ipynb":  # JSON can pass for Python that does nothing.
+        raise InputError("script", str(script), "is a notebook", "Convert it with `jupyter nbconvert --to script`.")
     return path
 
 

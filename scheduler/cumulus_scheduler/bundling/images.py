@@ -4,9 +4,9 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from pathlib import Path
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.files import expand_home
 
 # Podman first: where both are installed, `docker` is often Podman under another name.
 RUNTIMES = ("podman", "docker", "apptainer", "singularity")
@@ -35,7 +35,7 @@ def choose_runtime(image: str | None, wanted: str | None) -> tuple[str | None, s
     if image is None:
         return None, None
     is_path = "://" not in image and (image.endswith(".sif") or image.startswith(("/", ".", "~")))
-    path = Path(image).expanduser().absolute() if is_path else None
+    path = expand_home(image).absolute() if is_path else None
     if path is not None and not path.exists():
         raise InputError("worker_image", image, "does not exist", "Give the path of an Apptainer image.")
     if path is None and not _REFERENCE.fullmatch(image):
@@ -63,7 +63,7 @@ def resolve_mounts(mounts: Sequence[str]) -> list[str]:
     resolved = []
     for mount in mounts:
         text, is_read_only = split_mount(mount)
-        if not text or "\0" in text or not (path := Path(text).expanduser().absolute()).exists():
+        if not text or "\0" in text or not (path := expand_home(text).absolute()).exists():
             fix = "Give a path on the host, such as '/data' or '/data:ro'. The container has it at the same place."
             raise InputError("mounts", mount, "does not exist", fix)
         resolved.append(f"{path}:ro" if is_read_only else str(path))

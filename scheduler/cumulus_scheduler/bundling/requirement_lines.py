@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cumulus.errors import InputError, suggest
+from cumulus.files import expand_home
 
 CONSTRAINT = "--constrain "
 """Starts a line that came from a `-c` file. pip has no such form, so these go back into a file of their own."""
@@ -34,7 +35,7 @@ def read_requirements(requirements: Sequence[str], file: Path | None) -> list[st
         for _, line in _logical_lines(entry):
             lines += _normalise(line, "requirement", Path.cwd(), ())
     if file is not None:
-        lines += _read_file(file.expanduser().absolute(), "requirements_file", ())
+        lines += _read_file(expand_home(file).absolute(), "requirements_file", ())
     return list(dict.fromkeys(lines))
 
 
@@ -88,7 +89,7 @@ def _normalise_option(option: str, value: str, where: str, folder: Path, above: 
     elif option in ("--editable", "--find-links"):
         yield f"{option} {shlex.quote(_local_url(path, where, folder))}"
     else:
-        for line in _read_file(folder / Path(path).expanduser(), where, above):
+        for line in _read_file(folder / expand_home(path), where, above):
             yield line if option == "--requirement" or line.startswith("-") else f"{CONSTRAINT}{line}"
 
 
@@ -114,7 +115,7 @@ def _normalise_requirement(line: str, where: str, folder: Path) -> str | None:
 def _local_url(text: str, where: str, folder: Path) -> str:
     match = _LOCAL.fullmatch(text)
     for base in (folder, Path.cwd()):
-        if match and (path := base / Path(match["path"]).expanduser()).exists():
+        if match and (path := base / expand_home(match["path"])).exists():
             # After a URL, pip wants a space on both sides of a marker's semicolon.
             return Path(os.path.normpath(path)).as_uri() + re.sub(r"\s*;\s*", " ; ", match["rest"], count=1)
     raise InputError(where, text, "does not exist", f"Give an absolute path, or one from {folder}.")

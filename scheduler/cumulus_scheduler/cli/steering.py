@@ -52,7 +52,7 @@ def clean(
     json: JsonFlag = False,
 ) -> None:
     """Delete old jobs with their results, logs and checkpoints. MLflow and the profile history keep theirs."""
-    job_ids = client().clean(0 if older_than == "0" else older_than, dry_run=dry_run)
+    job_ids = client().clean(older_than, dry_run=dry_run)
     if json:
         print_json(job_ids)
     else:

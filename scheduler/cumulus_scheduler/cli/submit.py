@@ -74,7 +74,8 @@ def _pairs(option: str, texts: list[str]) -> Iterator[tuple[str, str | list[str]
     for text in texts:
         name, equals, value = text.partition("=")
         if not equals:
-            raise InputError(option, text, "has no value", "Write NAME=VALUE.")
+            shown = f"{text[:3]}..." if option == "env" else text  # It may be a secret that lacks its name.
+            raise InputError(option, shown, "has no value", "Write NAME=VALUE.")
         yield name, value.split(",") if option == "sweep" else value
 
 

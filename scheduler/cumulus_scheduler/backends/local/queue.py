@@ -59,6 +59,8 @@ class Queue:
         try:
             # Turning the write-ahead log on does not wait its turn as other statements do.
             with ProcessLock(home.scheduler / "opening.lock"):
+                if not self._path.exists():
+                    self._path.touch(0o600)  # A home that its owner made may be open to others.
                 self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None)
                 self._db.row_factory = sqlite3.Row
                 if version := self._db.execute("PRAGMA user_version").fetchone()[0]:
@@ -179,6 +181,8 @@ class Queue:
 
 
 def _encode(value: object) -> object:
+    if isinstance(value, str):  # A reason may quote a file name that is not UTF-8, which SQLite refuses.
+        return value.encode(errors="replace").decode()
     return json.dumps(asdict(value)) if isinstance(value, Request | Share) else value
 
 

@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.processes import outside_job
@@ -87,7 +88,7 @@ def as_prepared(job: Job, plan: Plan) -> Job:
 def _scratch_links(home: Home, settings: SlurmSettings) -> list[tuple[Path, Path]]:
     if not settings.slurm_scratch:
         return []
-    scratch = Path(os.path.expandvars(settings.slurm_scratch)).expanduser()
+    scratch = expand_home(os.path.expandvars(settings.slurm_scratch))
     if "$" in str(scratch) or not scratch.is_absolute():
         raise InputError("slurm_scratch", settings.slurm_scratch, "names a variable that is not set", "Write it out.")
     return [(link, scratch / link.name) for link in (home.jobs, home.cache)]
