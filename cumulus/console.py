@@ -18,6 +18,11 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))
 
 
+def printable(value: object) -> str:
+    """Names from files and a job's own words must not move the cursor or retitle the terminal."""
+    return "".join(character if character.isprintable() else " " for character in str(value))
+
+
 def run_app(app: typer.Typer) -> None:
     """Run a command line. Expected failures end as one message on standard error and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":

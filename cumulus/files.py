@@ -37,7 +37,8 @@ def inside(folder: Path, name: "str | os.PathLike[str]", what: str) -> Path:
     """`folder / name`, provided that neither the name nor a link on its way leads out of the folder."""
     text = os.fspath(name)
     path = Path(os.path.normpath(folder / text))
-    if "\0" in text or Path(text).is_absolute() or folder.resolve() not in path.resolve().parents:
+    # Before Python 3.13, `Path.resolve` raises on a loop of links.
+    if "\0" in text or Path(text).is_absolute() or folder.resolve() not in Path(os.path.realpath(path)).parents:
         raise InputError(what, text, "is not inside the job's folder", "Use a relative path such as 'plots/loss.png'.")
     return path
 

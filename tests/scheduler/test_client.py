@@ -197,6 +197,13 @@ def test_a_script_whose_file_name_is_not_one_line_of_utf_8_runs(cluster):
     assert cluster.client.get_job(job_id).name == "caf??"
 
 
+def test_a_link_to_itself_is_not_a_result(cluster):
+    job_id = cluster.run("import os; os.symlink('latest', 'latest')")
+
+    with pytest.raises(InputError, match="is not among the results"):
+        cluster.client.get_results(job_id, file="latest")
+
+
 def test_help_shows_the_options_of_submit():
     assert {"script", "requirements", "vram_gb"} < set(inspect.signature(CumulusClient.submit).parameters)
 

@@ -139,6 +139,15 @@ def test_twenty_clients_that_submit_at_once_get_one_daemon_and_each_job_runs_onc
     assert cluster.daemon.log.read_text().count("Ready") == 1
 
 
+def test_a_queue_that_is_moved_away_under_its_daemon_is_begun_again(cluster, tmp_path):
+    cluster.run("")
+
+    cluster.home.queue.rename(tmp_path / "old.db")
+    until(lambda: not cluster.daemon.lock.is_held())
+
+    cluster.run("")
+
+
 def test_a_queue_from_a_later_release_is_refused_and_left_alone(cluster):
     with closing(sqlite3.connect(cluster.home.queue)) as database:
         database.execute("PRAGMA user_version = 99")

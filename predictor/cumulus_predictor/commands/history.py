@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
+from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import CumulusError, InputError
 from cumulus.units import format_size
 from cumulus_predictor.commands import text
@@ -97,7 +97,7 @@ def import_profiles(
 
     profiles, problems = exchange.read_file(file)
     for problem in problems[:_PROBLEMS_SHOWN]:
-        typer.echo(text.printable(problem), err=True)
+        typer.echo(printable(problem), err=True)
     if problems and not (skip_invalid and profiles):
         fix = "Nothing was imported. Correct the file" + (", or pass --skip-invalid." if profiles else ".")
         raise InputError("file", str(file), f"has {text.counted(len(problems), 'invalid row')}", fix)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
+from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import CumulusError, InputError
 from cumulus.units import format_size, parse_duration
 from cumulus_predictor.commands import text
@@ -87,12 +87,12 @@ def read_cases(path: Path, model: str | None = None) -> list["Case"]:
 
 def _describe(case: "Case") -> str:
     settings = {name: value for name, value in case.to_dict().items() if name not in ("model", "config")}
-    return text.printable(f"{case.workload.model or 'a config'}: {text.settings(settings)}")
+    return printable(f"{case.workload.model or 'a config'}: {text.settings(settings)}")
 
 
 def _result(outcome: "Outcome") -> str:
     if outcome.status != "measured" or not (outcome.profile and outcome.predicted):
-        return text.printable(": ".join(filter(None, (outcome.status, outcome.reason))))
+        return printable(": ".join(filter(None, (outcome.status, outcome.reason))))
     figures = []
     for quantity in ("allocated", "reserved", "device"):
         if measured := getattr(outcome.profile, f"{quantity}_bytes"):

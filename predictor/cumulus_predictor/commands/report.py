@@ -5,6 +5,7 @@ from typing import Any
 
 import typer
 
+from cumulus.console import printable
 from cumulus.units import format_size
 from cumulus_predictor.commands import text
 from cumulus_predictor.commands.trials import LARGEST_BATCH
@@ -24,7 +25,7 @@ _FIGURES = {
 def one_estimate(name: str, answer: Answer) -> list[str]:
     size = {figure: format_size(answer[f"{figure}_bytes"]) for figure in _FIGURES}
     phase = f", peak in the {answer['peak_phase']} phase" if answer["peak_phase"] else ""
-    heading = typer.style(f"{text.printable(name)}: {size['device']} per GPU", bold=True)
+    heading = typer.style(f"{printable(name)}: {size['device']} per GPU", bold=True)
     largest = max(answer["breakdown"].values())
     parts = [(kind, format_size(part), text.bar(part / largest)) for kind, part in answer["breakdown"].items() if part]
     lines = [
@@ -37,7 +38,7 @@ def one_estimate(name: str, answer: Answer) -> list[str]:
     ]
     if answer["assumed"]:
         lines.append(f"Assumed: {text.settings(answer['assumed'])}")
-    lines += [text.printable(f"Note: {note}") for note in answer["notes"]]
+    lines += [printable(f"Note: {note}") for note in answer["notes"]]
     for verdict, colour in _COLOURS.items():
         if names := [gpu for gpu, its in answer["gpus"].items() if its == verdict]:
             lines.append(f"{typer.style(verdict.capitalize(), fg=colour)}: {', '.join(names)}")
@@ -84,5 +85,5 @@ def many_estimates(names: Sequence[object], answers: Sequence[Answer]) -> list[s
         sizes = ["" if "error" in answer else format_size(answer[f"{figure}_bytes"]) for figure in _FIGURES]
         rows.append([str(number), text.shortened(name), *sizes, answer.get("method", ""), answer.get("verdict", "")])
     header, *lines = text.columns(rows, right={0, *range(2, 2 + len(_FIGURES))})
-    errors = (f"  Error: {text.printable(answer['error'])}" if "error" in answer else "" for answer in answers)
+    errors = (f"  Error: {printable(answer['error'])}" if "error" in answer else "" for answer in answers)
     return [header, *map(str.__add__, lines, errors)]

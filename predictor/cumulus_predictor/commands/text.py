@@ -5,13 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 import typer
 
+from cumulus.console import printable
+
 _BAR_CELLS = 30
 _LONGEST_NAME = 48
-
-
-def printable(value: object) -> str:
-    """Names come from files, and must not move the cursor or retitle the terminal."""
-    return "".join(character if character.isprintable() else " " for character in str(value))
 
 
 def shortened(name: str) -> str:

@@ -17,8 +17,3 @@ def client() -> "CumulusClient":
     from cumulus_scheduler.client import CumulusClient
 
     return CumulusClient()
-
-
-def printable(text: str) -> str:
-    """A job's words end up in reasons, and must not move the cursor or retitle the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

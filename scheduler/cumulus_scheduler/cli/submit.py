@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, get_origin
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
+from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import InputError
 from cumulus.units import format_size
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, client, printable
+from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, client
 from cumulus_scheduler.slurm_options import SlurmOptions
 from cumulus_scheduler.spec import JobSpec
 
@@ -64,7 +64,7 @@ def submit(
         return
     # The id alone goes to standard output, for `job=$(cumulus submit ...)`.
     print(job.job_id)
-    tasks = f"{len(job.task_ids)} tasks. Each asks" if job.task_ids != [job.job_id] else "It asks"
+    tasks = f"{len(job.task_ids)} tasks. Each asks" if len(job.task_ids) > 1 else "It asks"
     typer.echo(f"Queued. {tasks} for {job.sizing}. Follow it with `cumulus tail {job.task_ids[0]}`.", err=True)
     if job.simulated:
         typer.echo(SIMULATED_NOTICE, err=True)

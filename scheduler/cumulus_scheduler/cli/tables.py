@@ -7,8 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from cumulus.console import printable
 from cumulus.units import format_duration, format_size
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, printable
+from cumulus_scheduler.cli.shared import SIMULATED_NOTICE
 from cumulus_scheduler.reports import GpuReport, JobReport, NodeReport
 
 STATUS_STYLES = {

@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
+from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import InputError
 from cumulus.units import format_size
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, JobId, client, printable
+from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, JobId, client
 
 app = typer.Typer()
 

@@ -14,12 +14,13 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from cumulus.console import printable
 from cumulus.errors import CumulusError
 from cumulus.tracking.events import Cursor, read_events
 from cumulus.tracking.shipper import ship
 from cumulus.units import GIB, format_size
 from cumulus_scheduler.backends.local.control import DaemonControl
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, printable
+from cumulus_scheduler.cli.shared import SIMULATED_NOTICE
 from cumulus_scheduler.cli.tables import STATUS_STYLES, add_row, nodes_view, plain_table
 from cumulus_scheduler.client import CumulusClient
 from cumulus_scheduler.reports import GpuReport

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
+from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import CumulusError
-from cumulus_scheduler.cli.shared import JobId, client, printable
+from cumulus_scheduler.cli.shared import JobId, client
 
 app = typer.Typer()
 

@@ -116,7 +116,7 @@ class Daemon:
 
 
 def serve(home: Home) -> None:
-    """Run until SIGTERM, or until the home is removed."""
+    """Run until SIGTERM, or until the home or the queue is removed."""
     control = DaemonControl(home.create())
     if not control.lock.acquire(timeout=1):
         raise CumulusError("A scheduler is running already. `cumulus scheduler stop` ends it.")
@@ -132,7 +132,7 @@ def serve(home: Home) -> None:
         # Open for writing too, or the pipe would read as ended whenever the last client closes it.
         pipe = os.open(control.pipe, os.O_RDWR | os.O_NONBLOCK)
         logger.info("Ready, as process %d.", os.getpid())
-        while not stop.is_set() and control.pipe.exists():
+        while not stop.is_set() and control.pipe.exists() and queue.is_in_place():
             try:
                 pause = daemon.run_pass()
             except (OSError, sqlite3.OperationalError) as error:  # A full disk, say. The next pass starts afresh.

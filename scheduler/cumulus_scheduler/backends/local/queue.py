@@ -4,7 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
@@ -61,6 +61,7 @@ class Queue:
             with ProcessLock(home.scheduler / "opening.lock"):
                 if not self._path.exists():
                     self._path.touch(0o600)  # A home that its owner made may be open to others.
+                self._inode = self._path.stat().st_ino
                 self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None)
                 self._db.row_factory = sqlite3.Row
                 if version := self._db.execute("PRAGMA user_version").fetchone()[0]:
@@ -78,6 +79,12 @@ class Queue:
         self._db.close()
         if isinstance(error, sqlite3.Error):
             raise CumulusError(f"{self._path} cannot be used ({error}). Check that its disk has room.") from error
+
+    def is_in_place(self) -> bool:
+        """False once the file has been moved away, as its errors advise, or restored from a copy."""
+        with suppress(FileNotFoundError):
+            return self._path.stat().st_ino == self._inode
+        return False
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
