@@ -67,7 +67,7 @@ def test_a_folder_gives_what_the_catalogue_gives(name, tmp_path):
     [
         ({"model": "lama-3.1-8b"}, "Did you mean 'llama-3.1-8b'"),
         ({"model": "./no/such/folder"}, "does not exist"),
-        ({}, "is missing"),
+        ({}, "is missing.*base_model"),
         ({"model": "gpt2", "batch_size": 0}, "batch_size 0 is out of range"),
         ({"model": "gpt2", "sequence_length": "1.5"}, "not a positive whole number"),
         ({"model": "gpt2", "optimizer": "adamm"}, "Did you mean 'adam'"),

@@ -89,7 +89,11 @@ def load_model(workload: Workload) -> Model:
             "hinted transformer", sketch.transformer(workload.config or {}, workload.parameters), sketched=True
         )
     if not workload.model:
-        raise InputError("model", None, "is missing", "Give a catalogue name, a hub id, a folder or a parameter count.")
+        fix = (
+            "Give a catalogue name, a hub id, a folder or a parameter count. In a job's hints, that is "
+            "model_architecture={'base_model': ...} or {'total_params': ...}."
+        )
+        raise InputError("model", None, "is missing", fix)
     return find_model(workload.model)
 
 
