@@ -156,36 +156,35 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _touch_memory() -> None:
-    """A virtual machine's first use of a page is slow, and would be charged to whichever copy came first."""
-    torch.ones(8, _LAYERS, _WIDTH, _WIDTH)
-
-
 def _periodic_saves() -> Figures:
-    resident = []
+    copies: list[torch.Tensor] = []
+    plain_seconds: list[float] = []
+    resident: list[int] = []
 
     def between(_: int) -> None:
+        """Each save comes right after a plain copy: the first into new memory, the others into the same again."""
         # In real use saves are minutes apart, so the last write is long over.
         for thread in threading.enumerate():
             if thread.name == "cumulus checkpoint":
                 thread.join()
+        state = _state(model)
+        if copies:
+            plain_seconds.append(_seconds(lambda: list(map(torch.Tensor.copy_, copies, state))))
+        else:
+            plain_seconds.append(_seconds(lambda: copies.extend(tensor.clone() for tensor in state)))
         resident.append(psutil.Process().memory_info().rss)
 
     model = Model(_WIDTH, _LAYERS, between)
     fit(model, CumulusCallback(every_n_steps=1, keep_last=1), max_steps=_REPEATS + 2)
     extra_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident[0]
-    first, *later = (start - end for end, start in zip(model.ends, model.starts[1:], strict=False))
-    state = _state(model)
-    copies: list[torch.Tensor] = []
-    allocating = _seconds(lambda: copies.extend(tensor.clone() for tensor in state))
-    reusing = statistics.median(_seconds(lambda: list(map(torch.Tensor.copy_, copies, state))) for _ in later)
+    stalls = [start - end for end, start in zip(model.ends, model.starts[1:], strict=False)]
     return {
         "parameters": sum(value.numel() for value in model.parameters()),
-        "first_stall_seconds": first,
-        "first_stall_per_copy_into_new_memory": first / allocating,
-        "stall_seconds": statistics.median(later),
-        "stall_per_copy_into_used_memory": statistics.median(later) / reusing,
-        "extra_ram_in_copies": extra_bytes / sum(tensor.nbytes for tensor in state),
+        "first_stall_seconds": stalls[0],
+        "first_stall_per_plain_copy": stalls[0] / plain_seconds[0],
+        "stall_seconds": statistics.median(stalls[1:]),
+        "stall_per_plain_copy": statistics.median(stalls[1:]) / statistics.median(plain_seconds[1:]),
+        "extra_ram_in_copies": extra_bytes / sum(tensor.nbytes for tensor in copies),
     }
 
 
@@ -206,7 +205,6 @@ def _signal_to_durable() -> Figures:
 
 def saving() -> Figures:
     """Ours runs from the signal until `fit` has ended, and includes fsync. The stock save has none."""
-    forked(_touch_memory)
     return forked(_periodic_saves) | forked(_signal_to_durable)
 
 

@@ -60,6 +60,8 @@ class StandaloneRun:
         self._launch_id, self._resumable = None if alone else launch_id(), resumable
         self.had_finished = False
         self._home = Home.locate().create()
+        for private in (self._home.runs, self._home.checkpoints):  # The user may have made the home, open to all.
+            private.mkdir(mode=0o700, exist_ok=True)
         script, arguments = _command()
         # A named folder may be reached from another machine, where the same script has another path.
         place = [str(script), str(_STARTED_IN)] if root is None else [script.name]

@@ -1,13 +1,17 @@
 """Copies of training state that later steps cannot change, and their form on disk."""
 
 import copy
+import mmap
 import pickle
 import sys
+from contextlib import suppress
 from typing import IO, Any
 
 from cumulus.errors import InputError
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes)
+_HUGE_PAGE_BYTES = 2 * 2**20
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's numbers. Python has no name for the second.
 
 
 def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = None) -> Any:
@@ -33,6 +37,8 @@ def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = N
             buffer = spare.pop(path, None)
             if buffer is not None and (buffer.dtype, buffer.shape) == (tensor.dtype, tensor.shape):
                 _local(buffer).copy_(local)
+            elif buffers is not None and is_plain and tensor.nbytes >= _HUGE_PAGE_BYTES and sys.platform == "linux":
+                buffer = _lasting_buffer(torch, tensor).copy_(local)
             else:
                 buffer = tensor.detach().to("cpu", copy=True)
             tensors[view] = kept[path] = buffer
@@ -57,6 +63,19 @@ def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = N
         return _round_trip(item, path)
 
     return walk(value, name)
+
+
+def _lasting_buffer(torch: Any, like: Any) -> Any:
+    """Host memory that is quick to fill the first time, and that loader workers do not inherit.
+
+    A worker forked between two saves would keep the old pages, and the next save would have to take new ones.
+    """
+    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+    for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with suppress(OSError):
+            memory.madvise(advice)
+    strides = torch.empty_like(like, device="meta").stride()
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, strides)
 
 
 def _local(tensor: Any) -> Any:

@@ -11,6 +11,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.files import expand_home
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Location:
         text = os.fspath(url)
         if "://" not in text:
             # fsspec would read "::" in a folder's name as a chain of filesystems.
-            return cls(LocalFileSystem(), str(Path(text).expanduser().absolute()))
+            return cls(LocalFileSystem(), str(expand_home(text).absolute()))
         try:
             filesystem, path = fsspec.core.url_to_fs(text)
         except (ImportError, ValueError) as error:

@@ -99,6 +99,17 @@ def test_a_copy_reuses_the_last_ones_buffers_and_keeps_tied_weights_tied():
     assert second["head"].tolist() == [1] * 5
 
 
+def test_large_buffers_are_saved_as_they_were_and_not_passed_to_forked_workers(tmp_path):
+    state = {"weight": torch.randn(64, 64, 32, 32).bfloat16().to(memory_format=torch.channels_last)}
+    state["every other row"] = torch.randn(2048, 1024)[::2]
+    copied = Background().copy(state)
+    torch.save(copied, tmp_path / "copy.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "copy.pt"), state, rtol=0, atol=0)
+    assert copied["weight"].stride() == state["weight"].stride()
+    worker = torch.utils.data.DataLoader(copied["weight"], num_workers=1, multiprocessing_context="fork")
+    assert not next(iter(worker)).any()
+
+
 def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(runs, caplog):
     config = {"cumulus": {"every_n_steps": 4}}
     expected = runs.uninterrupted(config)

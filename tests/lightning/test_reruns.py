@@ -61,6 +61,7 @@ def test_another_run_starts_fresh_and_destroys_nothing(runs, home, config, chang
 
 def test_a_finished_run_is_not_resumed_and_is_kept(runs, home, caplog):
     assert runs.here(SHORT) == 0
+    assert [folder.stat().st_mode & 0o077 for folder in (home.runs, home.checkpoints)] == [0, 0]
     before = files(home)
     assert runs.here(SHORT) == 0
     assert runs.batches() == EPOCH * 2
