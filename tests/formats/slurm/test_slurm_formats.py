@@ -45,3 +45,11 @@ def test_a_newer_version_is_refused_and_left_alone(home, name):
     with pytest.raises(NewerFormatError):
         READERS[name](home)
     assert path.read_text() == newer
+
+
+def test_one_damaged_job_does_not_hide_the_others(home, caplog):
+    damaged = shutil.copytree(home.jobs / JOB, home.jobs / "0badc0de")
+    (damaged / "job.json").write_text("{")
+
+    assert [job.job_id for job in CumulusClient().list_jobs()] == [JOB]
+    assert "job.json is damaged" in caplog.text

@@ -42,7 +42,10 @@ def read_entries(home: Home, job_id: str | None = None) -> Entries:
     entries = []
     for ledger in (Ledger(JobFolder(path)) for path in paths):
         try:
-            entries.append((ledger, ledger.read()))
+            entry = ledger.read()
+            if job_id is None:
+                ledger.folder.job()  # A damaged one is left out here, or it would stop every command.
+            entries.append((ledger, entry))
         except (FileNotFoundError, NotADirectoryError, EmptyLedgerError):
             continue  # Another backend's, or just being written or removed.
         except CumulusError as error:
