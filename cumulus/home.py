@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cumulus.errors import InputError
+from cumulus.files import expand_home
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Home:
     @classmethod
     def locate(cls) -> "Home":
         """The home that the environment selects. Nothing is created."""
-        return cls(Path(os.environ.get("CUMULUS_HOME") or "~/.cumulus").expanduser().absolute())
+        return cls(expand_home(os.environ.get("CUMULUS_HOME") or "~/.cumulus").absolute())
 
     def create(self) -> "Home":
         """Make the folder, private to its owner, unless it exists."""

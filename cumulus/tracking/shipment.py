@@ -29,6 +29,7 @@ LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
 
 _DESCRIPTION_TAG = "mlflow.note.content"
 _OURS_FROM_HERE = "[//]: # (Cumulus rewrites what follows. Your own notes can go above.)"
+_LARGEST_STEP = 2**63 - 1
 _METRICS_PER_BATCH = 5000
 _LONGEST_KEY, _LONGEST_VALUE, _LONGEST_TAG = 250, 6000, 8000
 _MLFLOW_STATUS = {
@@ -137,7 +138,7 @@ class Shipment:
             self._tags["cumulus.attempts"] = str(event.attempt)
 
     def _take_metrics(self, event: Event) -> None:
-        step = event.fields["step"]
+        step = max(-_LARGEST_STEP, min(event.fields["step"], _LARGEST_STEP))
         for name, value in event.fields["values"].items():
             key = self._key(name)
             if key.startswith("vram/predicted_"):
@@ -208,7 +209,8 @@ class Shipment:
         status = file.stat()
         if self._progress.files.get(name) == (version := [status.st_size, status.st_mtime_ns]):
             return
-        parent = PurePosixPath(name).parent
+        # MLflow would refuse these for ever: a folder that starts with two dots, and a file where our logs go.
+        parent = PurePosixPath("_/logs" if name == "logs" else re.sub(r"^\.\.", "__", name)).parent
         with tempfile.TemporaryDirectory() as scratch:
             if redact and self._destination.secrets:
                 file = self._redacted_copy(file, Path(scratch, file.name))

@@ -117,6 +117,8 @@ class JobSpec(SlurmOptions):
             if not _VARIABLE.fullmatch(name):
                 shown = name.partition("=")[0]
                 raise InputError("env name", shown, "is not a variable's name", "Use letters, digits and underscores.")
+            if name == "CUDA_VISIBLE_DEVICES":
+                raise InputError("env", name, "is set by Cumulus", "Use gpu_type, or the setting allowed_gpus.")
             if "\0" in value:
                 raise InputError("env", name, "has a NUL character in its value", "Remove it.")
         for text in (str(self.script), *self.args, *self.sweep, *itertools.chain(*self.sweep.values())):

@@ -1,5 +1,6 @@
 """From a spec to job folders: everything that can be refused is, before anything is written."""
 
+import os
 import shutil
 import sys
 import time
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from cumulus.files import expand_home
+from cumulus.errors import InputError
 from cumulus.home import Home
 from cumulus.processes import outside_job
 from cumulus.tracking.destination import Destination
@@ -153,7 +155,12 @@ def _storage_url(storage: str | None) -> str | None:
     from cumulus.storage import Location
 
     location = Location.parse("storage", storage)
-    return location.url if location.local_path else storage
+    if (path := location.local_path) is None:
+        return storage
+    nearest = next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError("storage", storage, f"cannot be written, because of {nearest}", "Choose a folder that can.")
+    return location.url
 
 
 def _plain(hints: dict[str, object]) -> dict[str, object]:

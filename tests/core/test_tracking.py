@@ -180,3 +180,17 @@ def test_a_compute_node_leaves_sqlite_to_the_login_node(home, folder):
 
     assert not folder.shipped.exists()
     assert any(outbox.outbox(home).iterdir())
+
+
+def test_what_mlflow_would_refuse_does_not_keep_a_run_from_finishing(home, folder):
+    for path in (folder.artifacts / "..odd/a.txt", folder.artifacts / "logs", folder.logs / "rank-0.log"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(path.name)
+    EventLog(folder).metrics({"loss": 1}, 2**70)
+    EventLog(folder).status("succeeded", "finished")
+
+    ship(home, folder)
+
+    _, (run,) = runs(home)
+    assert run.info.status == "FINISHED"
+    assert [artifact_text(run, name) for name in ("__odd/a.txt", "_/logs")] == ["a.txt", "logs"]

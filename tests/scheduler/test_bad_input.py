@@ -33,6 +33,9 @@ from cumulus import CumulusClient, CumulusError, InputError
         ({"requirements_file": "missing.txt"}, r"missing\.txt"),
         ({"max_concurrent": 2}, "has no tasks to limit"),
         ({"sweep": {"--a": list(range(200)), "--b": list(range(200))}}, "makes 40,000 tasks"),
+        ({"storage": "train.py/checkpoints"}, "storage 'train.py/checkpoints' cannot be written"),
+        ({"storage": "~no-such-user/x"}, "names an unknown user"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "is set by Cumulus"),
         ({"storage": "s4://bucket"}, "storage 's4://bucket'"),
     ],
 )

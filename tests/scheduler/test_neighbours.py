@@ -13,6 +13,8 @@ import pytest
 from cluster import Cluster
 from cumulus.home import Home
 from cumulus.units import GIB
+from cumulus_scheduler.backends.local.daemon import Daemon
+from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.local.reservations import Reservations
 from nvidia_driver import USE_GPU
 from waiting import until
@@ -83,6 +85,21 @@ def test_the_job_of_a_gpu_that_falls_off_the_bus_moves_to_another(cluster, drive
 
     assert cluster.wait_until(job_id, lambda job: job.attempt == 2).gpus != [first]
     cluster.dismiss(job_id)
+
+
+def test_one_failed_reading_of_the_driver_evicts_nothing(cluster, driver, real_gpus):
+    job_id = cluster.occupy()
+    cluster.daemon.stop()
+
+    with Queue(cluster.home) as queue:
+        daemon = Daemon(cluster.home, queue)
+        driver.lose(0)
+        daemon.run_pass()
+        driver.plug(24)
+        daemon.run_pass()
+
+    cluster.dismiss(job_id)
+    assert cluster.client.get_job(job_id).attempt == 1
 
 
 def test_a_crash_that_a_lost_gpu_caused_is_not_the_scripts_failure(cluster, driver, real_gpus):

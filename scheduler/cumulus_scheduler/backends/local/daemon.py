@@ -25,6 +25,8 @@ from cumulus_scheduler.settings import Settings
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
+_SILENCE_SECONDS = 3.0
+"""For how long the driver must not show a GPU before its jobs are ended. One reading can fail for no reason."""
 
 logger = logging.getLogger("cumulus")
 
@@ -37,6 +39,7 @@ class Daemon:
         self._settings_time = self._settings_changed_at()
         self._waits: dict[str, Wait] = {}
         self._outsider_seen: dict[str, float] = {}
+        self._missing_since: dict[str, float] = {}
 
     def run_pass(self) -> float:
         """Returns how long the next one can wait."""
@@ -92,15 +95,20 @@ class Daemon:
     def _closed_gpus(self, machine: Machine, gpus: list[GpuState]) -> dict[str, str]:
         """Those where no job may run now, each with the reason."""
         closed = dict.fromkeys(self._queue.fact("drained"), "its GPU is drained")
+        now = time.monotonic()
         if self._settings.yield_to_owner:
-            now = time.monotonic()
             self._outsider_seen.update({gpu.id: now for gpu in gpus if gpu.has_outsider})
             for gpu_id, seen in self._outsider_seen.items():
                 if now - seen <= self._settings.owner_idle_seconds:
                     closed[gpu_id] = "the GPU's owner is using it"
         in_use = {gpu_id for job in self._queue.running() for gpu_id in job.shares[0].gpu_ids}
-        for gpu_id in in_use - {gpu.id for gpu in gpus}:
-            closed[gpu_id] = "its GPU has left allowed_gpus" if gpu_id in machine.present_ids else GPU_GONE
+        missing = in_use - {gpu.id for gpu in gpus}
+        self._missing_since = {gpu_id: self._missing_since.get(gpu_id, now) for gpu_id in missing}
+        for gpu_id, since in self._missing_since.items():
+            if gpu_id in machine.present_ids:
+                closed[gpu_id] = "its GPU has left allowed_gpus"
+            elif now - since >= _SILENCE_SECONDS:
+                closed[gpu_id] = GPU_GONE
         return closed
 
     def _settings_changed_at(self) -> int | None:
