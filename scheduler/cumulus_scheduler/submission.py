@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from cumulus.files import expand_home
 from cumulus.errors import InputError
+from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.processes import outside_job
 from cumulus.tracking.destination import Destination

@@ -28,7 +28,7 @@ _FLAG_FIELDS = sorted(
 def submit(
     script: Annotated[str, typer.Argument(help="A Python script, or a YAML job file whose options flags override.")],
     args: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGUMENTS]", help="Passed to the script.")
+        list[str] | None, typer.Argument(metavar="-- SCRIPT_ARGUMENT", help="Passed to the script.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the files, size and placement, and stop.")] = False,
     json: JsonFlag = False,
