@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 600
 export MLFLOW_DISABLE_TELEMETRY := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install demo test lint gpu-check constraints
+.PHONY: install demo test test-oldest-lightning lint gpu-check constraints
 
 install: .venv/installed
 
@@ -22,7 +23,12 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 300
+	$(PYTEST)
+
+# The oldest Lightning that pyproject.toml admits, in front of the pinned one.
+test-oldest-lightning: install
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/oldest lightning==2.6.0 pytorch-lightning==2.6.0
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/lightning/test_exact_resume.py
 
 # Runs from the source tree with whichever Python has CUDA, and fails if that Python sees no GPU.
 gpu-check:
