@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 600
+# More workers than two cores, since most tests wait for other processes.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --timeout 600
 export MLFLOW_DISABLE_TELEMETRY := true
 export AWS_EC2_METADATA_DISABLED := true
 

@@ -156,9 +156,9 @@ class CheckpointStore:
         """Newest first, and not verified."""
         return [checkpoint for name in self._names() if (checkpoint := self._read_manifest(name))]
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, among: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
         """The newest checkpoint that verifies."""
-        for checkpoint in self.committed():
+        for checkpoint in filter(among, self.committed()):
             if (damage := checkpoint.damage()) is None:
                 return checkpoint
             self._damaged.add(checkpoint.location.name)

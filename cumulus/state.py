@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from cumulus import snapshot
 from cumulus.attempt import Attempt
 from cumulus.errors import InputError
+from cumulus.ranks import launch_id
 
 _FILES = {"torch": "state.pt", "pickle": "state.pkl"}
 
@@ -28,7 +30,9 @@ class State(MutableMapping[str, Any]):
         self._is_writer = is_writer
         if is_writer:
             self._store.claim()
-        self.resumed_from = self._store.latest()
+        # A rank that starts late must not take what rank 0 has just saved for the state to resume from.
+        self._launch = f"{attempt.number} {launch_id()} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        self.resumed_from = self._store.latest(lambda saved: is_writer or saved.metadata.get("launch") != self._launch)
         # Each change makes a new dictionary, so the saving thread needs no lock to see a consistent one.
         self._values: dict[str, Any] | None = None
         self._saved: dict[str, Any] | None = None
@@ -107,7 +111,7 @@ class State(MutableMapping[str, Any]):
             serializer, epoch = snapshot.serializer(), _epoch(values)
             self._store.save(
                 {_FILES[serializer]: lambda stream: snapshot.dump(values, stream, serializer)},
-                {"serializer": serializer, "epoch": epoch, "keys": [str(key) for key in values]},
+                {"serializer": serializer, "epoch": epoch, "keys": list(map(str, values)), "launch": self._launch},
             )
             self._saved = values
             self._events.note(f"saved the state{_after(epoch)}")

@@ -1,10 +1,14 @@
 import ctypes
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+
+# A shell starts background commands with Ctrl-C ignored, and the scripts that we interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -60,6 +60,23 @@ def test_an_urgent_job_evicts_only_the_lowest_which_resumes_with_its_state_and_f
     assert cluster.client.get_job(neighbour).attempt == 1
 
 
+def test_a_rank_that_starts_late_does_not_resume_from_its_own_attempt(cluster):
+    cluster.configure(simulated_gpus=[24, 24])
+    source = """
+        import os, time
+        from cumulus import CumulusJob
+
+        while os.environ["RANK"] == "1" and not os.path.exists("saved"):
+            time.sleep(0.02)
+        with CumulusJob() as job:
+            print(job.is_resumed)
+            job.state = {"epoch": 0}
+        open("saved", "w")
+    """
+
+    assert cluster.client.folder(cluster.run(source, gpu_count=2)).log(1).read_text() == "False\n"
+
+
 def test_exit_0_on_the_signal_does_not_count_as_finishing(cluster):
     victim = cluster.submit(
         """
