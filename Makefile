@@ -4,6 +4,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --timeout 600
 export MLFLOW_DISABLE_TELEMETRY := true
 export AWS_EC2_METADATA_DISABLED := true
+# The tests start thousands of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-oldest-lightning lint gpu-check constraints
 

@@ -38,7 +38,7 @@ def seconds_until_stamp(stamp: Path, act: Callable[[], object]) -> float:
     return float(wait_for(lambda: (stamp.exists() and stamp.read_text()) or None)) - began
 
 
-def reaction_times(client: CumulusClient, repeats: int, with_sbatch: bool) -> dict[str, float]:
+def reaction_times(client: CumulusClient, repeats: int) -> dict[str, float]:
     script, victim = write_script(client.home, "stamp.py", _STAMP), write_script(client.home, "victim.py", _VICTIM)
     stamp, other = script.with_name("stamp"), script.with_name("other")
     command = [sys.executable, "-m", "cumulus_scheduler", "submit", str(script), "--", str(stamp)]
@@ -47,9 +47,6 @@ def reaction_times(client: CumulusClient, repeats: int, with_sbatch: bool) -> di
         "submit_to_start_s": lambda: client.submit(script, args=[str(stamp)]),
         "command_to_start_s": lambda: subprocess.run(command, check=True, capture_output=True),
     }
-    if with_sbatch:
-        sbatch = ["sbatch", "--quiet", "--output=/dev/null", f"--wrap={sys.executable} {script} {stamp}"]
-        starts["sbatch_to_start_s"] = lambda: subprocess.run(sbatch, check=True)
 
     def end_all() -> None:
         for job in client.list_jobs(ended_since=time.time()):
@@ -82,12 +79,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--idle-seconds", type=float, default=20)
-    parser.add_argument("--sbatch", action="store_true", help="also time sbatch, on the cluster in SLURM_CONF")
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with scratch_home("simulated_gpus = [24]") as home:
         client = CumulusClient()
-        figures = reaction_times(client, options.repeats, options.sbatch)
+        figures = reaction_times(client, options.repeats)
         figures |= idle_cost(client, options.idle_seconds, "idle")
         client.submit(write_script(home, "sleep.py", "import time; time.sleep(3600)"))
         figures |= idle_cost(client, options.idle_seconds, "one_job_running")

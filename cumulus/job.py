@@ -128,7 +128,7 @@ class CumulusJob:
             self._flag.uninstall()
 
     def _end(self, finished: bool, error: BaseException | None) -> None:
-        meter_for(self._attempt).record(complete=finished, oom=is_out_of_memory(error))
+        meter_for(self._attempt).conclude(complete=finished, oom=is_out_of_memory(error))
         self._state.save()
         if self._flag.is_set():
             return  # The rest of the script has not run, so the run is not over.

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import tarfile
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,9 +48,10 @@ def need(*programs):
 
 
 @pytest.fixture(scope="module")
-def podman(image_root, tmp_path_factory):
+def podman(image_root):
     need("podman", "runc")
-    folder = tmp_path_factory.mktemp("podman")
+    # Short, since Podman keeps sockets under it. With too long a path, Docker's client never learns of an exit.
+    folder = Path(tempfile.mkdtemp(prefix="pod", dir="/tmp"))
     (folder / "containers.conf").write_text(CONTAINERS_CONF.format(folder))
     (folder / "storage.conf").write_text(
         f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/images"\nrunroot = "{folder}/run"\n'
@@ -94,11 +96,6 @@ def image(request, cluster, monkeypatch):
     assert subprocess.run(["podman", "ps", "--all", "--quiet"], capture_output=True, check=True).stdout == b""
 
 
-def linger(cluster):
-    """Podman 4 polls for an exit, and leaves Docker's client waiting for a container that it never saw run."""
-    return 3 if cluster.client.settings.container_runtime == "docker" else 0
-
-
 def under(*runtimes):
     return pytest.mark.parametrize("image", runtimes, indirect=True)
 
@@ -130,9 +127,8 @@ def test_the_script_gets_its_arguments_variables_and_folders(cluster, image, tmp
         facts.update(in_image=os.path.exists("/this-is-the-image"), can_write=os.access(data, os.W_OK))
         pathlib.Path("facts.json").write_text(json.dumps(facts))
         pathlib.Path("/artifacts/note").write_text("kept")
-        import time; time.sleep(float(os.environ["LINGER"]))
     """
-    env = {"SECRET": AWKWARD, "DATA": str(data), "HOME": "/tmp", "LINGER": str(linger(cluster))}
+    env = {"SECRET": AWKWARD, "DATA": str(data), "HOME": "/tmp"}
     options = {"args": [AWKWARD, ""], "env": {**env, "PYTHONPATH": "/mine"}, "mounts": [f"{data}:ro"]}
     job_id = cluster.run(source, worker_image=image, **options)
 
@@ -148,7 +144,7 @@ def test_the_script_gets_its_arguments_variables_and_folders(cluster, image, tmp
     assert not list(folder.attempt(1).rglob("container-*"))
 
 
-@under("podman", "apptainer")
+@under(*RUNTIMES)
 def test_two_ranks_are_evicted_and_resume_from_storage(cluster, image, tmp_path):
     source = """
         import os, time
@@ -177,13 +173,12 @@ def test_no_container_outlives_a_kill_of_its_script_or_its_supervisor_or_a_cance
     source = """
         import os, signal, time
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        time.sleep(float(os.environ["LINGER"]))
         if child := os.fork():
             print("pid", os.getpid(), "pid", child, "ready")
         time.sleep(600)
     """
     cluster.client.settings = replace(cluster.client.settings, grace_seconds=0.2)
-    job_id = cluster.submit(source, worker_image=image, env={"LINGER": linger(cluster)})
+    job_id = cluster.submit(source, worker_image=image)
     cluster.wait_for_output(job_id, "ready")
     psutil.Process(script_pids(cluster, job_id)[0]).kill()
     cluster.wait_for_output(job_id, "ready", count=2)
@@ -219,13 +214,9 @@ def test_requirements_are_installed_inside_the_image(cluster, image, wheel):
 
 
 @under("podman", "docker")
-def test_a_missing_image_fails_the_job_with_the_cause(cluster, image):
+def test_a_missing_image_or_python_fails_the_job_with_the_cause(cluster, image):
     no_image = cluster.run("pass", "failed", worker_image="localhost/absent:1")
     assert "localhost/absent:1" in cluster.client.get_job(no_image).reason
-
-
-@under("podman")
-def test_an_image_without_python_fails_the_job_with_the_cause(cluster, image):
     no_python = cluster.run("pass", "failed", worker_image=image, env={"PATH": "/nowhere"})
     assert "has no python3" in cluster.client.get_job(no_python).reason
 

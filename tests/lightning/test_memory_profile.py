@@ -53,6 +53,8 @@ def gpu(monkeypatch):
         max_memory_reserved=gpu.reserved,
         memory_reserved=gpu.reserved,
     )
+    for earlier in meter._meters.values():
+        earlier.conclude()  # Its thread would read this stand-in too.
     monkeypatch.setattr(meter, "sys", SimpleNamespace(modules={"torch": SimpleNamespace(cuda=cuda, __version__="9")}))
     monkeypatch.setattr(meter, "read_gpus", gpu.read)
     monkeypatch.setattr(meter, "_meters", {})

@@ -39,7 +39,7 @@ def replay_log(events):
 
 def test_the_simulator_matches_real_logs_within_one_percent():
     if not os.environ.get("ALLOCATOR_LOGS"):
-        pytest.skip("set ALLOCATOR_LOGS to a folder of the logs that docs/prediction.md lists")
+        pytest.skip("set ALLOCATOR_LOGS to a folder of the logs that docs/benchmarks.md lists")
     folder = Path(os.environ["ALLOCATOR_LOGS"])
     logs = read_csv(folder / "index.csv")
     assert logs
