@@ -210,7 +210,8 @@ def test_help_shows_the_options_of_submit():
 
 @pytest.mark.parametrize("statement", ["import cumulus", "from cumulus import CumulusClient; CumulusClient()"])
 def test_the_client_loads_no_heavy_library(statement):
-    code = f"{statement}; import sys; print(sorted({{'torch', 'pandas', 'xgboost', 'mlflow'}} & set(sys.modules)))"
+    heavy = {"torch", "numpy", "pandas", "xgboost", "mlflow"}
+    code = f"{statement}; import sys; print(sorted({heavy} & set(sys.modules)))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.home import Home
 from cumulus.tracking import outbox
+from cumulus_scheduler import placement
 from cumulus_scheduler.backends.local.attempts import mark_stopping, send_stops
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER, HELD_BY_OWNER, HELD_REASON
-from cumulus_scheduler.placement import Evict, Start, Waiting, refusal, schedule
+from cumulus_scheduler.placement import Evict, Start, Waiting
 from cumulus_scheduler.reports import GpuReport, JobReport, NodeReport
 from cumulus_scheduler.settings import Settings
 
@@ -33,7 +34,7 @@ class LocalBackend:
                 problem = f"cannot be met: there is no GPU to use. {machine.driver_problem or 'Check allowed_gpus.'}"
                 fix = "Set CUMULUS_SIMULATED_GPUS=24 to try Cumulus on the CPU, or gpu_count=0 for a CPU job."
                 raise InputError("gpu_count", job.request.gpu_count, problem.rstrip("."), fix)
-            if reason := refusal([node], job.request):
+            if reason := placement.refusal([node], job.request):
                 problem = f"can never run here: it asks for {job.sizing}. {reason.rstrip('.')}"
                 fix = "Ask for less, or see with `cumulus predict --gpu` what would make it fit."
                 raise InputError("job", job.name, problem, fix)
@@ -44,7 +45,7 @@ class LocalBackend:
             machine = Machine(self._home, self._settings, self._settings.simulated_gpus)
             waiting = [*queue.waiting()[0], Waiting(job.job_id, job.request, job.spec.priority, now)]
             nodes = [machine.node(machine.gpus(), queue.fact("drained"))]
-            decisions = schedule(nodes, queue.running(), waiting, now=now, past=queue.past_requests())
+            decisions = placement.schedule(nodes, queue.running(), waiting, now=now, past=queue.past_requests())
         if victims := [item.job_id for item in decisions if isinstance(item, Evict) and item.for_job_id == job.job_id]:
             return f"It would evict {', '.join(victims)}, and then start."
         decision = next(item for item in decisions if item.job_id == job.job_id)

@@ -11,8 +11,9 @@ import psutil
 from cumulus.home import Home
 from cumulus.units import GIB
 from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
+from cumulus_scheduler import placement
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
-from cumulus_scheduler.placement import Gpu, Node, Request, refusal
+from cumulus_scheduler.placement import Gpu, Node, Request
 from cumulus_scheduler.settings import Settings
 from cumulus_scheduler.supervision.process_tree import descendants
 
@@ -72,7 +73,7 @@ class Machine:
         sizes = [gpu.memory_bytes - held for gpu, held in zip(gpus, lasting, strict=True)]
         node = self.node([replace(gpu, memory_bytes=size) for gpu, size in zip(gpus, sizes, strict=True)])
         asks = {size: replace(request, vram_bytes=size, minimum_vram_bytes=None) for size in sizes}
-        return max((size for size, ask in asks.items() if refusal([node], ask) is None), default=0)
+        return max((size for size, ask in asks.items() if placement.refusal([node], ask) is None), default=0)
 
     def _readings(self) -> list[GpuReading]:
         if self.simulated_gpus:
