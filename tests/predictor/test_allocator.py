@@ -2,12 +2,13 @@ import csv
 import gzip
 import os
 import random
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from cumulus.units import MIB
-from cumulus_predictor.memory.allocator import Allocator, replay, smallest_capacity
+from cumulus_predictor.memory.allocator import Allocator, Replay, replay, smallest_capacity
 from cumulus_predictor.memory.timeline import Timeline
 
 
@@ -18,22 +19,37 @@ def read_csv(path):
 
 def replay_log(events):
     """Addresses serve to pair each free with its allocation, and to lay out a warm start."""
-    allocator, live = Allocator(), {}
+    timeline, live, segments, gaps, releases = Timeline(), {}, [], [], []
     start = {action: [] for action in ("init_segment", "init_block")}
     for event in events:
         if event["action"] in start:
             start[event["action"]].append((int(event["address"]), int(event["block_size"] or event["size"])))
     for base, size in sorted(start["init_segment"], reverse=True):
+        cursor, tensors = base, []
         inside = sorted(block for block in start["init_block"] if base <= block[0] < base + size)
-        blocks = allocator.restore(size, [(address - base, length) for address, length in inside])
-        live.update(zip((address for address, _ in inside), blocks, strict=True))
+        for address, length in [*inside, (base + size, 0)]:
+            if address > cursor:
+                gaps.append(timeline.number(address - cursor, "gap"))
+                tensors.append(gaps[-1])
+            if length:
+                live[address] = timeline.number(length, "tensor")
+                tensors.append(live[address])
+            cursor = address + length
+        segments.append(tensors)
+    timeline.free(*gaps)
     for event in events:
         if event["action"] == "alloc":
-            live[int(event["address"])] = allocator.allocate(int(event["size"]))
+            live[int(event["address"])] = timeline.allocate(int(event["size"]), "tensor")
         elif event["action"] == "free":
-            allocator.free(live.pop(int(event["address"])))
+            timeline.free(live.pop(int(event["address"])))
         elif event["action"] == "segment_free":
-            allocator.empty_cache()
+            releases.append(len(timeline.events))
+    allocator = Allocator(timeline)
+    for tensors in segments:
+        allocator.restore(tensors)
+    for first, last in pairwise([0, *releases, None]):
+        allocator.run(timeline.events[first:last])
+        allocator.empty_cache()
     return allocator
 
 
@@ -54,16 +70,16 @@ def test_the_simulator_matches_real_logs_within_one_percent():
     [(1, 512, 2 * MIB), (MIB + 1, MIB + 512, 20 * MIB), (11 * MIB, 12 * MIB, 12 * MIB)],
 )
 def test_requests_are_rounded_as_pytorch_rounds_them(request_bytes, allocated, reserved):
-    allocator = Allocator()
-    allocator.allocate(request_bytes)
-    assert (allocator.allocated, allocator.reserved) == (allocated, reserved)
+    timeline = Timeline()
+    timeline.allocate(request_bytes, "scratch")
+    assert replay(timeline) == Replay(allocated, reserved)
 
 
 def test_streams_share_no_cache():
-    allocator = Allocator()
-    allocator.free(allocator.allocate(30 * MIB, stream=0))
-    allocator.allocate(30 * MIB, stream=1)
-    assert allocator.reserved == 60 * MIB
+    timeline = Timeline()
+    timeline.pulse("scratch", 30 * MIB)
+    timeline.streams[timeline.allocate(30 * MIB, "scratch")] = 1
+    assert replay(timeline).reserved_bytes == 60 * MIB
 
 
 def test_a_full_card_gives_its_cache_back():

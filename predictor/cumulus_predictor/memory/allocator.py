@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cumulus.units import MIB
@@ -13,33 +14,10 @@ _SMALL_SEGMENT = 2 * MIB
 _SHARED_SEGMENT = 20 * MIB
 _SMALLEST_OWN_SEGMENT = 10 * MIB
 _OWN_SEGMENT_ROUNDING = 2 * MIB
-_TOP_ADDRESS = 2**120
 _WORTH_SEARCHING = 0.99
 
-
-class _Pool:
-    """The free blocks of one size class on one stream."""
-
-    def __init__(self) -> None:
-        self.by_size: list[tuple[int, int]] = []
-        self.size_at: dict[int, int] = {}
-        self.start_of: dict[int, int] = {}
-        """A free block's address, by the address just past its end."""
-
-    def add(self, address: int, size: int) -> None:
-        insort(self.by_size, (size, address))
-        self.size_at[address] = size
-        self.start_of[address + size] = address
-
-    def remove(self, address: int) -> int:
-        size = self.size_at.pop(address)
-        del self.start_of[address + size]
-        del self.by_size[bisect_left(self.by_size, (size, address))]
-        return size
-
-
-Block = tuple[_Pool, int, int]
-"""Pool, address and size."""
+Pool = list[int]
+"""The free blocks of one size class on one stream, in order. Each is one number: its size, then its address."""
 
 
 class Allocator:
@@ -49,73 +27,89 @@ class Allocator:
     means that the job did not fit, and tells how much would have got it past that point.
     """
 
-    def __init__(self, capacity: int | None = None) -> None:
+    def __init__(self, timeline: Timeline, capacity: int | None = None) -> None:
         self.capacity = capacity
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
-        self._pools: defaultdict[tuple[int, bool], _Pool] = defaultdict(_Pool)
-        self._segments: dict[int, tuple[_Pool, int]] = {}
-        self._lowest_address = _TOP_ADDRESS
+        rounded = {size: -(-size // _ROUNDING) * _ROUNDING for size in set(timeline.sizes)}
+        self._sizes = list(map(rounded.__getitem__, timeline.sizes))
+        self._streams = timeline.streams
+        # Enough addresses for a segment of its own for every tensor.
+        self._address_bits = (sum(self._sizes) + 2 * _SHARED_SEGMENT * len(self._sizes)).bit_length()
+        self._lowest_address = 1 << self._address_bits
+        self._pools: defaultdict[int, tuple[Pool, Pool]] = defaultdict(lambda: ([], []))
+        """For each stream, the large and the small pool."""
+        self._segments: dict[int, tuple[Pool, int]] = {}
+        self._blocks: list[tuple[Pool, int, int] | None] = [None] * len(self._sizes)
+        """Each live tensor's pool, start and end."""
+        self._free_from: dict[int, int] = {}
+        """The end of each free block by its start, as `_free_until` holds the start by the end."""
+        self._free_until: dict[int, int] = {}
 
-    def allocate(self, request: int, stream: int = 0) -> Block:
-        size = -(-request // _ROUNDING) * _ROUNDING
-        small = size <= _LARGEST_SMALL_REQUEST
-        pool = self._pools[stream, small]
-        index = bisect_left(pool.by_size, (size, 0))
-        if index < len(pool.by_size):
-            found, address = pool.by_size.pop(index)
-            del pool.size_at[address], pool.start_of[address + found]
-        else:
-            found = _segment_size(size)
-            address = self._new_segment(pool, found)
-        if found - size > (0 if small else _LARGEST_SMALL_REQUEST):
-            pool.add(address + size, found - size)
-        else:
-            size = found
-        self.allocated += size
-        if self.allocated > self.peak_allocated:
-            self.peak_allocated = self.allocated
-        return pool, address, size
-
-    def free(self, block: Block) -> None:
-        pool, address, size = block
-        self.allocated -= size
-        if address + size in pool.size_at:
-            size += pool.remove(address + size)
-        if address in pool.start_of:
-            address = pool.start_of[address]
-            size += pool.remove(address)
-        pool.add(address, size)
+    def run(self, events: Iterable[int]) -> None:
+        """Most of an estimate's time is spent here, so it is one loop over local names."""
+        sizes, streams, blocks, bits = self._sizes, self._streams, self._blocks, self._address_bits
+        free_from, free_until, pools = self._free_from, self._free_until, self._pools[0]
+        allocated, peak, address_mask = self.allocated, self.peak_allocated, (1 << bits) - 1
+        for event in events:
+            if event > 0 and (size := sizes[event]):
+                small = size <= _LARGEST_SMALL_REQUEST
+                pool = (self._pools[streams[event]] if event in streams else pools)[small]
+                index = bisect_left(pool, size << bits)
+                if index < len(pool):
+                    start = pool.pop(index) & address_mask
+                    end = free_from.pop(start)
+                    del free_until[end]
+                else:
+                    start, end = self._new_segment(pool, _segment_size(size))
+                cut = start + size
+                if end - cut > (0 if small else _LARGEST_SMALL_REQUEST):
+                    insort(pool, (end - cut) << bits | cut)
+                    free_from[cut], free_until[end], end = end, cut, cut
+                blocks[event] = pool, start, end
+                allocated += end - start
+                if allocated > peak:
+                    peak = allocated
+            elif event < 0 and (block := blocks[-event]):
+                pool, start, end = block
+                allocated -= end - start
+                if end in free_from:
+                    cut, end = end, free_from.pop(end)
+                    del pool[bisect_left(pool, (end - cut) << bits | cut)]
+                if start in free_until:
+                    cut, start = start, free_until.pop(start)
+                    del pool[bisect_left(pool, (cut - start) << bits | start)]
+                insort(pool, (end - start) << bits | start)
+                free_from[start], free_until[end] = end, start
+        self.allocated, self.peak_allocated = allocated, peak
 
     def empty_cache(self) -> None:
         """Give back every segment that holds no live tensor."""
-        for address, (pool, size) in list(self._segments.items()):
-            if pool.size_at.get(address) == size:
-                pool.remove(address)
-                del self._segments[address]
-                self.reserved -= size
+        for start in [start for start, end in self._free_from.items() if self._segments.get(start, (0, 0))[1] == end]:
+            pool, end = self._segments.pop(start)
+            del self._free_from[start], self._free_until[end]
+            del pool[bisect_left(pool, (end - start) << self._address_bits | start)]
+            self.reserved -= end - start
 
-    def restore(self, size: int, occupied: list[tuple[int, int]]) -> list[Block]:
-        """Add a segment from a snapshot, with live blocks at these offsets and of these sizes, in order."""
-        pool = self._pools[0, size <= _SMALL_SEGMENT]
-        start = self._new_segment(pool, size)
-        cursor = 0
-        for offset, length in [*occupied, (size, 0)]:
-            if offset > cursor:
-                pool.add(start + cursor, offset - cursor)
-            cursor = offset + length
-            self.allocated += length
-        self.peak_allocated = max(self.peak_allocated, self.allocated)
-        return [(pool, start + offset, length) for offset, length in occupied]
+    def restore(self, tensors: Sequence[int]) -> None:
+        """Add a segment from a snapshot, which these tensors fill, in this order."""
+        size = sum(self._sizes[tensor] for tensor in tensors)
+        pool = self._pools[0][size <= _SMALL_SEGMENT]
+        start, _ = self._new_segment(pool, size)
+        for tensor in tensors:
+            self._blocks[tensor] = pool, start, start + self._sizes[tensor]
+            start += self._sizes[tensor]
+        self.allocated += size
 
-    def _new_segment(self, pool: _Pool, size: int) -> int:
+    def _new_segment(self, pool: Pool, size: int) -> tuple[int, int]:
         if self.capacity is not None and self.reserved + size > max(self.capacity, self.peak_reserved):
             self.empty_cache()
         # The driver hands out falling addresses. The gap keeps blocks of different segments from merging.
-        self._lowest_address -= size + _ROUNDING
-        self._segments[self._lowest_address] = pool, size
+        end = self._lowest_address - _ROUNDING
+        self._lowest_address = start = end - size
+        self._segments[start] = pool, end
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
-        return self._lowest_address
+        return start, end
 
 
 def _segment_size(size: int) -> int:
@@ -134,15 +128,8 @@ class Replay:
 
 def replay(timeline: Timeline, capacity: int | None = None) -> Replay:
     """The two peaks that PyTorch would report for `timeline`."""
-    allocator = Allocator(capacity)
-    sizes, streams = timeline.sizes, timeline.streams
-    blocks: dict[int, Block] = {}
-    for event in timeline.events:
-        if event < 0:
-            if block := blocks.pop(-event, None):
-                allocator.free(block)
-        elif sizes[event]:
-            blocks[event] = allocator.allocate(sizes[event], streams.get(event, 0))
+    allocator = Allocator(timeline, capacity)
+    allocator.run(timeline.events)
     return Replay(allocator.peak_allocated, allocator.peak_reserved)
 
 
