@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 from cumulus_predictor.formula import layers, ops
 from cumulus_predictor.formula.ops import FP32
@@ -34,9 +35,10 @@ def sd3(config: Config, latents: Tensor, text: Tensor) -> Tensor:
     )
     text = layers.linear("context_embedder", text, width, bias=True)
     context = _Context(heads, time, bool(config.get("qk_norm")))
-    for index in range(depth):
-        dual = index in config.get("dual_attention_layers", ())
-        x, text = tape.block(partial(_double_block, context, dual=dual, last=index == depth - 1), x, text)
+    blocks = [(index in config.get("dual_attention_layers", ()), index == depth - 1) for index in range(depth)]
+    for (dual, last), alike in groupby(blocks):
+        for _ in tape.stack(len(list(alike))):
+            x, text = tape.block(partial(_double_block, context, dual=dual, last=last), x, text)
     return _project_out(x, time, patch**2 * (config.get("out_channels") or latents.width))
 
 
@@ -53,9 +55,9 @@ def flux(config: Config, latents: Tensor, text: Tensor) -> Tensor:
     text = layers.linear("context_embedder", text, width, bias=True)
     table = Tensor(tape, 2 * (x.rows + text.rows) // tape.plan.batch_size, head_size, FP32)
     context = _Context(heads, time, True, table)
-    for _ in range(config.get("num_layers", 19)):
+    for _ in tape.stack(config.get("num_layers", 19)):
         x, text = tape.block(partial(_double_block, context), x, text)
-    for _ in range(config.get("num_single_layers", 38)):
+    for _ in tape.stack(config.get("num_single_layers", 38)):
         x, text = tape.block(partial(_single_block, context), x, text)
     return _project_out(x, time, config.get("out_channels") or packed.width)
 

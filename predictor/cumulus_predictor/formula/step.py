@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from cumulus_predictor.formula.stacks import Expansion
 from cumulus_predictor.formula.tape import Component, Tape, Tensor
 from cumulus_predictor.memory import optimizers
 from cumulus_predictor.memory.timeline import EMA, WORKSPACE, Timeline
@@ -61,18 +62,18 @@ def _main_component(plan: Plan) -> Component:
 def _optimize(tape: Tape, first: bool) -> None:
     workload = tape.plan.workload
     tape.timeline.begin("optimizer")
-    parameters = [(weight.rows, weight.width, weight.itemsize) for weight in tape.trained]
     if first:
-        optimizers.create_state(tape.timeline, workload, parameters)
-    optimizers.update(tape.timeline, workload, parameters)
+        optimizers.create_state(tape.timeline, workload, tape.matrices)
+    optimizers.update(tape.timeline, workload, tape.matrices)
 
 
 def _finished(tape: Tape) -> Timeline:
-    """The timeline with the loading of the model in front."""
-    timeline, plan = tape.timeline, tape.plan
-    loading = tape.loading + tape.upcasting
+    """The timeline of every block, with the loading of the model in front."""
+    expansion, plan = Expansion(tape.timeline, tape.crossings), tape.plan
+    timeline, loading = expansion.timeline, expansion.loading(tape.loading + tape.upcasting)
+    trained_sizes = [rows * width * itemsize for rows, width, itemsize in tape.matrices]
     if plan.workload.ema:
-        loading += [timeline.number(weight.size, EMA) for weight in tape.trained]
+        loading += [timeline.number(size, EMA) for size in trained_sizes]
     shift = len(loading)
     return replace(
         timeline,
@@ -80,6 +81,6 @@ def _finished(tape: Tape) -> Timeline:
         phases=[(0, "load")] + [(position + shift, phase) for position, phase in timeline.phases[1:]],
         visits=[(position + shift, unit) for position, unit in timeline.visits],
         notes=tuple(plan.check_targets(tape.linear_layers, tape.adapted_layers)),
-        trained_elements=sum(weight.rows * weight.width for weight in tape.trained),
-        trained_bytes=sum(weight.size for weight in tape.trained),
+        trained_elements=sum(rows * width for rows, width, _ in tape.matrices),
+        trained_bytes=sum(trained_sizes),
     )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from cumulus_predictor.formula.stacks import BLOCKS_RUN, MIDDLE, Crossing, Mark
+from cumulus_predictor.memory.optimizers import Matrix
 from cumulus_predictor.memory.timeline import (
     ACTIVATIONS,
     BACKWARD_SCRATCH,
@@ -103,6 +105,9 @@ class Tape:
         self.cast_weights: dict[Tensor, Tensor] = {}
         self.tracking = plan.training
         self.trained: list[Tensor] = []
+        self.matrices: list[Matrix] = []
+        """The shapes of the trained parameters, those of skipped blocks too."""
+        self.crossings: list[Crossing] = []
         self.adapted_layers: set[str] = set()
         self.linear_layers: set[str] = set()
         self._saving = True
@@ -146,6 +151,7 @@ class Tape:
         if component.trained if trained is None else trained:
             weight.node = Node(weight, unit.number)
             self.trained.append(weight)
+            self.matrices.append((rows, width, weight.itemsize))
         unit.parameters.append(weight)
         return weight
 
@@ -198,6 +204,25 @@ class Tape:
             self.tracking, self.autocast = False, 0
         yield
         self.component, self.tracking, self.autocast = outer
+
+    def stack(self, depth: int) -> Iterator[None]:
+        """Like `range`, for a loop over blocks that are all alike. It skips most of them: see `stacks`."""
+        if depth <= BLOCKS_RUN:
+            yield from [None] * depth
+            return
+        skipped = depth - BLOCKS_RUN
+        forward, backward = Crossing(skipped), Crossing(skipped, backward=True)
+        self.crossings += [forward, backward] if self.tracking else [forward]
+        for index in range(BLOCKS_RUN):
+            if index:
+                forward.marks.append(Mark.of(self.timeline))
+            if index and self.tracking:
+                self._entries.append(lambda: backward.marks.append(Mark.of(self.timeline)))
+            matrices, units = len(self.matrices), self._unit_count
+            yield
+            if index == MIDDLE:
+                self.matrices += self.matrices[matrices:] * skipped
+                self._unit_count += (self._unit_count - units) * skipped
 
     def block(self, forward: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run one of the model's repeated blocks: the unit of both checkpointing and sharding."""

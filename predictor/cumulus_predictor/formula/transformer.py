@@ -91,7 +91,8 @@ def _stack(
             bias = Tensor(tape, shape.heads * length, plan.sequence_length, tape.autocast or embedded.itemsize)
             cross = replace(cross, position_bias=_with_mask(bias))
     x = embedded
-    for index in range(depth):
+    alike = windowed is own or shape.windowed_share == 1
+    for index, _ in enumerate(tape.stack(depth) if alike else range(depth)):
         # Windowed layers are spread evenly among the others.
         slides = int((index + 1) * shape.windowed_share) > int(index * shape.windowed_share)
         (x,) = tape.block(partial(_block, windowed if slides else own, cross, memory), x)

@@ -105,7 +105,7 @@ def _upsample(x: Tensor, rows: int) -> Tensor:
 def _spatial_transformer(residual: Tensor, heads: int, depth: int, text: Tensor, linear: bool) -> Tensor:
     x = layers.group_norm(residual)
     x = layers.linear("proj_in", x, x.width, bias=True) if linear else layers.convolution(x, x.width, 1)
-    for _ in range(depth):
+    for _ in x.tape.stack(depth):
         (x,) = x.tape.block(partial(_transformer_block, heads, text), x)
     if linear:
         x = ops.copy(layers.linear("proj_out", x, x.width, bias=True))
