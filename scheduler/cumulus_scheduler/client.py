@@ -14,7 +14,6 @@ from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.units import parse_duration
 from cumulus_scheduler.backends import open_backend
-from cumulus_scheduler.gateway import keys, tunnels
 from cumulus_scheduler.jobs import JobFolder, UnknownJobError
 from cumulus_scheduler.reports import JobReport, JobStatus, NodeReport
 from cumulus_scheduler.results import Results, result_path
@@ -86,7 +85,9 @@ class CumulusClient:
     @property
     def api_key(self) -> str:
         """What the gateway asks of requests to jobs submitted from here: CUMULUS_API_KEY, or else the home's key."""
-        return keys.api_key(self.home, os.environ)
+        from cumulus_scheduler.gateway.keys import api_key
+
+        return api_key(self.home, os.environ)
 
     @_takes(JobSpec)
     def submit(self, script: object = None, **options: object) -> SubmittedJob:
@@ -144,10 +145,12 @@ class CumulusClient:
 
     def wait_for_tunnel(self, job_id: str, timeout: float | None = None) -> str | None:
         """The job's URL, once it listens on its `service_port`. None if the job or `timeout` seconds end first."""
+        from cumulus_scheduler.gateway.tunnels import tunnel_url
+
         deadline = _deadline(timeout)
         while True:
             has_ended = self.get_job(job_id).status.is_final
-            url = tunnels.tunnel_url(self.home, self.settings, self.folder(job_id))
+            url = tunnel_url(self.home, self.settings, self.folder(job_id))
             if url or has_ended or (left := deadline - time.monotonic()) <= 0:
                 return url
             time.sleep(min(left, self.poll_seconds))

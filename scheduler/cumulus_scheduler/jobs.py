@@ -17,6 +17,8 @@ from cumulus_scheduler.spec import JobSpec
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+FOLDER_DAMAGE = (CumulusError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
+"""These come of one job's folder and do not pass, as a full disk does. They must not hold up the other jobs."""
 _JOB_ID = re.compile(r"[0-9a-f]{8}(_\d{1,5})?")
 
 

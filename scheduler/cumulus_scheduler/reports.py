@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
+SIMULATED_NOTICE = "GPUs are simulated: jobs run on the CPU, and no GPU memory is measured."
+
 
 class JobStatus(str, Enum):
     PENDING = "pending"

@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import cumulus_predictor
 from cumulus.units import GIB, format_size
-from cumulus_predictor import estimate, estimate_repeat, workload_from_hints
 from cumulus_scheduler.placement.records import Request
 from cumulus_scheduler.spec import JobSpec
 
@@ -31,11 +31,11 @@ def size_job(spec: JobSpec, fingerprint: str) -> Sizing:
     """The user's figure comes first, then the job's own measured peak, then its hints, and else it gets whole GPUs."""
     workload = prior = None
     if spec.gpu_count and (spec.model_architecture or spec.training_config):
-        workload = workload_from_hints(
+        workload = cumulus_predictor.workload_from_hints(
             spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.total_gpus
         )
-        prior = estimate(workload)
-    repeat = estimate_repeat(fingerprint, prior) if spec.gpu_count else None
+        prior = cumulus_predictor.estimate(workload)
+    repeat = cumulus_predictor.estimate_repeat(fingerprint, prior) if spec.gpu_count else None
     best = repeat or prior
     vram_bytes = minimum_bytes = None
     if not spec.gpu_count:

@@ -1,9 +1,11 @@
 """Turning what a user wrote into a dataclass, or into an error that names the value, the problem and the fix."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import MISSING, field, fields
-from functools import cache
-from typing import Any, TypeVar, cast
+from dataclasses import MISSING, Field, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from cumulus.errors import CumulusError, InputError, suggest
 
@@ -20,8 +22,6 @@ def option(default: T, description: str, **limits: object) -> T:
 
 def validate(kind: type[T], values: Mapping[str, Any], noun: str) -> T:
     """Text is converted, so flags, files, variables and Python calls are all checked here. None means not given."""
-    from pydantic import ValidationError
-
     known = {item.name: item for item in fields(kind)}  # type: ignore[arg-type]
     for name, value in values.items():
         if name not in known:
@@ -32,22 +32,43 @@ def validate(kind: type[T], values: Mapping[str, Any], noun: str) -> T:
     for name, item in known.items():
         if name not in given and item.default is MISSING and item.default_factory is MISSING:
             raise CumulusError(f"The {noun} {name!r} is missing. {item.metadata['description']}")
+    return kind(**{name: _convert(item, given[name]) for name, item in known.items() if name in given})
+
+
+def _convert(item: "Field[Any]", value: object) -> Any:
+    """With pydantic's core alone: its `TypeAdapter` takes longer to load than the rest of a submission takes."""
+    from pydantic_core import SchemaValidator, ValidationError
+
+    limits = dict(item.metadata)
+    fix = limits.pop("description")
+    validator = SchemaValidator(_schema(item.type, limits), {"coerce_numbers_to_str": True, "allow_inf_nan": False})
     try:
-        result: T = _adapter(cast(Any, kind)).validate_python(given)
+        return validator.validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
-        if isinstance(own := first.get("ctx", {}).get("error"), InputError):
-            raise own from None
-        name = str(first["loc"][0])
         # `env` carries secrets, and errors end up in logs.
-        shown = type(first["input"]) if name == "env" else first["input"]
+        shown = type(first["input"]) if item.name == "env" else first["input"]
         problem = f"is not valid: it {first['msg'].split(' ', 1)[1]}" if " should " in first["msg"] else "is not valid"
-        raise InputError(name, shown, problem, known[name].metadata["description"]) from None
-    return result
+        raise InputError(item.name, shown, problem, fix) from None
 
 
-@cache
-def _adapter(kind: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, with_config
+def _schema(kind: Any, limits: dict[str, Any]) -> Any:
+    from pydantic_core import core_schema
 
-    return TypeAdapter(with_config(ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))(kind))
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        choices = [_schema(part, limits) for part in parts if part not in (NoneType, Path)]
+        return core_schema.union_schema(choices)
+    if origin is Literal:
+        return core_schema.literal_schema(list(parts))
+    if origin is list:
+        return core_schema.list_schema(_schema(parts[0], {}), **limits)
+    if origin is dict:
+        return core_schema.dict_schema(_schema(parts[0], {}), _schema(parts[1], {}), **limits)
+    if kind is str:
+        return core_schema.no_info_before_validator_function(_path_as_text, core_schema.str_schema(**limits))
+    return {"type": {Any: "any", bool: "bool", int: "int", float: "float"}[kind], **limits}
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

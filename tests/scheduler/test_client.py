@@ -197,6 +197,14 @@ def test_a_script_whose_file_name_is_not_one_line_of_utf_8_runs(cluster):
     assert cluster.client.get_job(job_id).name == "caf??"
 
 
+def test_paths_are_taken_wherever_text_is(cluster, tmp_path):
+    source = "import os, sys; print(sys.argv[1], os.environ['DATA'])"
+
+    job_id = cluster.run(source, args=[tmp_path / "out"], env={"DATA": tmp_path}, storage=tmp_path / "copy")
+
+    assert cluster.output(job_id) == f"{tmp_path / 'out'} {tmp_path}\n"
+
+
 def test_a_link_to_itself_is_not_a_result(cluster):
     job_id = cluster.run("import os; os.symlink('latest', 'latest')")
 

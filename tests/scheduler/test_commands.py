@@ -1,12 +1,14 @@
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
-from cumulus_scheduler.cli import COMMANDS
+from cumulus_scheduler.cli import COMMANDS, build_app, submitting
 from waiting import until
 
 
@@ -35,6 +37,36 @@ def test_flags_override_the_job_file_and_merge_with_its_variables(cluster):
 
     cluster.finish(job_id)
     assert (cluster.output(job_id), cluster.client.get_job(job_id).priority) == ("file flag=1 --seed 010\n", 7)
+
+
+def test_a_plain_submit_loads_no_library_that_it_can_do_without(cluster, monkeypatch):
+    cluster.daemon.start()
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+
+    result = cluster.command("submit", cluster.script(""), "--vram-gb", 2)
+
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "cumulus_scheduler.client" in imported
+    assert not imported & {"typer", "pydantic", "numpy", "cumulus_predictor.formula"}
+
+
+def test_whatever_submit_reads_without_typer_typer_reads_alike(monkeypatch):
+    calls, rng = [], random.Random(0)
+    monkeypatch.setattr(submitting, "submit", lambda **values: calls.append(values))
+    app = build_app("submit")
+    odd = ["--", "-", "", "-h", "-3", "--vram", "--json=1", "--preemptible=no", "--no-name", "--name=", "--env=A=1"]
+    common = ["a.py", "7", "--json", "--dry-run", "--preemptible", "--no-preemptible", "--name", "--gpu-type"]
+    lines = [["a.py", flag, "7"] for flag in submitting.FLAGS]
+    lines += [rng.choices([*odd, *common * 3], k=rng.randint(0, 6)) for _ in range(120)]
+
+    def given(values):
+        return {name: value for name, value in values.items() if value not in (None, [])}
+
+    plain = [(words, values) for words in lines if (values := submitting.parse_plain(words))]
+    assert len(submitting.FLAGS) + 20 < len(plain) < len(lines) - 20
+    for words, values in plain:
+        assert CliRunner().invoke(app, ["submit", *words]).exit_code == 0, words
+        assert given(calls.pop()) == given({"dry_run": False, "json": False, **values}), words
 
 
 def test_wait_tells_failure_from_timeout(cluster):

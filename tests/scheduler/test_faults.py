@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import psutil
 import pytest
 
 from cumulus import CumulusError
@@ -57,6 +58,22 @@ def test_a_killed_supervisors_job_is_ended_before_it_runs_again(cluster):
 
     cluster.finish(job_id)
     assert cluster.client.get_job(job_id).attempt == 2
+
+
+def test_the_supervisor_that_is_kept_ready_may_be_killed_and_ends_with_its_daemon(cluster):
+    daemon = psutil.Process(cluster.daemon.start())
+    (first,) = until(daemon.children)
+    first.kill()
+    until(lambda: not first.is_running())
+
+    assert cluster.client.get_job(cluster.run("")).attempt == 1
+    (ready,) = until(lambda: len(children := daemon.children()) == 1 and children)
+    job_id = cluster.occupy()
+    assert cluster.supervisor(job_id) == ready
+
+    cluster.dismiss(job_id)
+    kill_daemon(cluster)
+    until(lambda: not cluster.processes())
 
 
 def test_after_a_reboot_the_next_command_sets_everything_going_again(cluster):

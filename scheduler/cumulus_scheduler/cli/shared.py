@@ -7,8 +7,6 @@ import typer
 if TYPE_CHECKING:
     from cumulus_scheduler.client import CumulusClient
 
-SIMULATED_NOTICE = "GPUs are simulated: jobs run on the CPU, and no GPU memory is measured."
-
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The id of a job, a task or an array.")]
 
 

@@ -9,8 +9,7 @@ from rich.text import Text
 
 from cumulus.console import printable
 from cumulus.units import format_duration, format_size
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE
-from cumulus_scheduler.reports import GpuReport, JobReport, NodeReport
+from cumulus_scheduler.reports import SIMULATED_NOTICE, GpuReport, JobReport, NodeReport
 
 STATUS_STYLES = {
     "pending": "yellow",

@@ -13,7 +13,8 @@ import typer
 from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import InputError
 from cumulus.units import format_size
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE, JobId, client
+from cumulus_scheduler.cli.shared import JobId, client
+from cumulus_scheduler.reports import SIMULATED_NOTICE
 
 app = typer.Typer()
 

@@ -20,10 +20,9 @@ from cumulus.tracking.events import Cursor, read_events
 from cumulus.tracking.shipper import ship
 from cumulus.units import GIB, format_size
 from cumulus_scheduler.backends.local.control import DaemonControl
-from cumulus_scheduler.cli.shared import SIMULATED_NOTICE
 from cumulus_scheduler.cli.tables import STATUS_STYLES, add_row, nodes_view, plain_table
 from cumulus_scheduler.client import CumulusClient
-from cumulus_scheduler.reports import GpuReport
+from cumulus_scheduler.reports import SIMULATED_NOTICE, GpuReport
 from cumulus_scheduler.timeline import measured_peaks, read_timeline
 
 _SCRIPTS = Path(__file__).with_name("scripts")

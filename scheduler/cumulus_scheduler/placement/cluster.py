@@ -1,24 +1,19 @@
-"""The cluster as arrays, and the one definition of what fits."""
+"""The cluster as arrays, and what fits on it now."""
 
 import copy
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cumulus.units import GIB
-from cumulus_scheduler.placement.records import Node, Request, Running, Share
+from cumulus_scheduler.placement.records import Node, Request, Running, Share, is_wanted
 
 Mask = NDArray[np.bool_]
 Amounts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Footprint = dict[int, int]
 """Amounts by position in `Cluster.free`."""
-
-# A desktop holds a few hundred MiB. Whoever holds more is computing, and the card is not there to be had whole.
-DESKTOP_BYTES = GIB
 
 
 class Spot(NamedTuple):
@@ -50,15 +45,16 @@ class Cluster:
         self._matches: dict[tuple[str, ...], Mask] = {}
 
         self.models = sorted({gpu.model for node in nodes for gpu in node.gpus})
-        table = np.zeros((len(nodes), self.width, 4), np.int64)
+        table = np.zeros((len(nodes), self.width, 5), np.int64)
         for n, node in enumerate(nodes):
             for g, gpu in enumerate(node.gpus):
-                table[n, g] = gpu.memory_bytes, gpu.foreign_bytes, gpu.available, self.models.index(gpu.model)
+                model = self.models.index(gpu.model)
+                table[n, g] = gpu.memory_bytes, gpu.foreign_bytes, gpu.available, model, gpu.is_quiet
         self.memory: Amounts = table[..., 0].copy()
         self.foreign: Amounts = table[..., 1].copy()
         self.model: Amounts = table[..., 3].copy()
         self.offered: Amounts = np.maximum(self.memory - self.foreign, 0) * table[..., 2]
-        self.quiet: Mask = (self.offered > 0) & (self.foreign < np.minimum(DESKTOP_BYTES, self.memory / 4))
+        self.quiet: Mask = (self.offered > 0) & (table[..., 4] > 0)
         hosts = [node.cpu_milli for node in nodes] + [node.ram_bytes for node in nodes]
         self.capacity: Amounts = np.concatenate(
             [self.offered.ravel(), np.full(self._slots, 100), np.array(hosts, np.int64)]
@@ -76,10 +72,8 @@ class Cluster:
         return view
 
     def of_model(self, wanted: tuple[str, ...]) -> Mask:
-        """The GPUs of a wanted model. Wanting none in particular accepts all."""
         if wanted not in self._matches:
-            words = re.compile("|".join(rf"(?<![a-z\d]){re.escape(name)}(?![a-z\d])" for name in wanted), re.IGNORECASE)
-            accepted = [position for position, model in enumerate(self.models) if words.search(model)]
+            accepted = [position for position, model in enumerate(self.models) if is_wanted(model, wanted)]
             self._matches[wanted] = np.isin(self.model, accepted) & (self.memory > 0)
         return self._matches[wanted]
 

@@ -14,6 +14,8 @@ _MOST_NAMED = 4
 
 def refusal(nodes: Sequence[Node], request: Request) -> str | None:
     """Why the request could never run, even on these nodes empty and undrained. None if it could."""
+    if sum(node.could_host(request) for node in nodes) >= request.num_nodes:
+        return None
     cluster = Cluster(
         [
             replace(node, gpus=tuple(replace(gpu, foreign_bytes=0, available=True) for gpu in node.gpus))
@@ -22,8 +24,6 @@ def refusal(nodes: Sequence[Node], request: Request) -> str | None:
     )
     if request.sm_percent > 100:
         return f"The job needs {request.sm_percent}% of a GPU's compute. Ask for 100% at most."
-    if cluster.fits(request):
-        return None
     if request.num_nodes > len(nodes):
         return f"The job needs {_count(request.num_nodes, 'node')}, but the cluster has {len(nodes)}."
     if request.gpu_count:

@@ -1,9 +1,14 @@
 """What placement is told, and what it answers. Times are seconds on any one clock."""
 
+import re
 from dataclasses import dataclass
+
+from cumulus.units import GIB
 
 REMEMBERED = 1000
 """Of the past submissions, only this many of the latest count."""
+DESKTOP_BYTES = GIB
+"""An idle desktop holds less than this. Whoever holds more is computing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +21,16 @@ class Gpu:
     available: bool = True
     """False when drained or lost."""
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether others hold no more than a desktop does, so that a job can be said to have the card to itself."""
+        return self.foreign_bytes < DESKTOP_BYTES and self.foreign_bytes == self.lasting_bytes
+
+    @property
+    def lasting_bytes(self) -> int:
+        """What others are taken to hold for good. If they hold a quarter or more, they are worth waiting for."""
+        return self.foreign_bytes if self.foreign_bytes < self.memory_bytes / 4 else 0
+
 
 @dataclass(frozen=True, slots=True)
 class Node:
@@ -23,6 +38,16 @@ class Node:
     gpus: tuple[Gpu, ...]
     cpu_milli: int
     ram_bytes: int
+
+    def could_host(self, request: "Request") -> bool:
+        """Whether it could be one of the request's nodes, if it were empty and undrained."""
+        large = [gpu for gpu in self.gpus if gpu.memory_bytes >= request.smallest_card_bytes]
+        return (
+            sum(is_wanted(gpu.model, request.gpu_models) for gpu in large) >= request.gpu_count
+            and request.sm_percent <= 100
+            and request.cpu_milli <= self.cpu_milli
+            and request.ram_bytes <= self.ram_bytes
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,3 +130,9 @@ class Wait:
 
 
 Decision = Start | Evict | Wait
+
+
+def is_wanted(model: str, wanted: tuple[str, ...]) -> bool:
+    """By the rule of `Request.gpu_models`. Wanting none in particular accepts all."""
+    words = "|".join(rf"(?<![a-z\d]){re.escape(name)}(?![a-z\d])" for name in wanted)
+    return re.search(words, model, re.IGNORECASE) is not None

@@ -1,4 +1,4 @@
-"""Starting, stopping and settling attempts: each change to the queue, together with what it means for processes."""
+"""Starting and settling attempts: each change to the queue, together with what it means for processes."""
 
 import logging
 import os
@@ -10,45 +10,27 @@ from dataclasses import replace
 
 from cumulus.errors import CumulusError
 from cumulus.home import Home
-from cumulus.processes import start_detached
 from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share
-from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.backends.local.standby import Standby
+from cumulus_scheduler.jobs import FOLDER_DAMAGE, JobFolder
 from cumulus_scheduler.learning import learn_from
 from cumulus_scheduler.lifecycle import HELD_REASON, Step, next_step
 from cumulus_scheduler.placement.records import Share
 from cumulus_scheduler.supervision.process_tree import kill_strays
-from cumulus_scheduler.supervision.records import AttemptFiles, Exit, ExitKind, Launch, read_exits
+from cumulus_scheduler.supervision.records import AttemptFiles, Exit, Launch, read_exits
 
 GPU_GONE = "its GPU is gone"
 
-_DAMAGE = (CumulusError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
-"""These come of one job's folder and do not pass, as a full disk does. They must not hold up the other jobs."""
-
 logger = logging.getLogger("cumulus")
-
-
-def mark_stopping(queue: Queue, row: sqlite3.Row, kind: ExitKind, message: str) -> None:
-    """Note that a running job must stop. A cancellation overrides an eviction, and nothing overrides it."""
-    if row["stop"] is None or (kind == "cancelled" != row["stop"]):
-        queue.update(row["job_id"], stop=kind, reason=message)
-
-
-def send_stops(home: Home, queue: Queue) -> None:
-    """Tell the supervisors. After the queue has it, so that whoever dies in between, the next pass tells them."""
-    for row in queue.running_rows():
-        if row["stop"] is not None:
-            files = AttemptFiles(JobFolder.of(home, row["job_id"]), row["attempt"])
-            with suppress(*_DAMAGE):
-                files.request_stop(Exit(row["stop"], row["reason"]))
 
 
 class Attempts:
     """The daemon's side of every attempt."""
 
-    def __init__(self, home: Home, queue: Queue) -> None:
-        self._home, self._queue = home, queue
+    def __init__(self, home: Home, queue: Queue, standby: Standby) -> None:
+        self._home, self._queue, self._standby = home, queue, standby
         self._supervisors: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, job_id: str, share: Share, reason: str, machine: Machine, protection_seconds: float) -> bool:
@@ -79,7 +61,7 @@ class Attempts:
                 if not self._is_over(folder, row["attempt"]):
                     continue
                 step, exit_code = self._next_step(folder, row, machine, gpus)
-            except _DAMAGE as error:
+            except FOLDER_DAMAGE as error:
                 if kill_strays(folder, row["attempt"]):
                     continue
                 step, exit_code = Step("failed", str(error), decode_request(row["request"])), None
@@ -107,16 +89,10 @@ class Attempts:
             )
             files.write_launch(launch)
             folder.event_log(attempt).status("running", reason)
-            self._supervisors[row["job_id"]] = start_detached(
-                "cumulus_scheduler.backends.local.supervise",
-                *(row["job_id"], str(attempt), str(reservation)),
-                home=self._home,
-                log=files.supervisor_log,
-                descriptors=[reservation],
-            )
+            self._supervisors[row["job_id"]] = self._standby.assign(row["job_id"], attempt, reservation)
             logger.info("%s attempt %d: %s", row["job_id"], attempt, reason)
-        except _DAMAGE as error:
-            with suppress(*_DAMAGE):  # `settle` then meets the same.
+        except FOLDER_DAMAGE as error:
+            with suppress(*FOLDER_DAMAGE):  # `settle` then meets the same.
                 files.write_exit(Exit("over_limit", f"could not start: {error}"))
 
     def _is_over(self, folder: JobFolder, attempt: int) -> bool:
@@ -170,7 +146,7 @@ class Attempts:
             else:
                 self._queue.end(folder.run_id, step.status, step.message, exit_code)
             # Inside the transaction: an event may then be written twice, but is never missing.
-            with suppress(*_DAMAGE):
+            with suppress(*FOLDER_DAMAGE):
                 step.record(folder.event_log(row["attempt"], strict=True))
             outbox.request(self._home, folder)
         logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], step.status)

@@ -8,10 +8,10 @@ from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler import placement
-from cumulus_scheduler.backends.local.attempts import mark_stopping, send_stops
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.local.queue import Queue
+from cumulus_scheduler.backends.local.stopping import mark_stopping, send_stops
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER, HELD_BY_OWNER, HELD_REASON
 from cumulus_scheduler.placement import Evict, Start, Waiting
@@ -34,7 +34,9 @@ class LocalBackend:
                 problem = f"cannot be met: there is no GPU to use. {machine.driver_problem or 'Check allowed_gpus.'}"
                 fix = "Set CUMULUS_SIMULATED_GPUS=24 to try Cumulus on the CPU, or gpu_count=0 for a CPU job."
                 raise InputError("gpu_count", job.request.gpu_count, problem.rstrip("."), fix)
-            if reason := placement.refusal([node], job.request):
+            # `refusal` loads NumPy, which a job that fits should not wait for.
+            fits = job.request.num_nodes == 1 and node.could_host(job.request)
+            if not fits and (reason := placement.refusal([node], job.request)):
                 problem = f"can never run here: it asks for {job.sizing}. {reason.rstrip('.')}"
                 fix = "Ask for less, or see with `cumulus predict --gpu` what would make it fit."
                 raise InputError("job", job.name, problem, fix)

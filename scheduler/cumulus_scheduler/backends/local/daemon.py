@@ -15,10 +15,12 @@ from cumulus.files import replacing
 from cumulus.home import Home
 from cumulus.preemption import PreemptionFlag
 from cumulus.tracking import outbox
-from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts, mark_stopping, send_stops
+from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.queue import Queue
+from cumulus_scheduler.backends.local.standby import Standby
+from cumulus_scheduler.backends.local.stopping import mark_stopping, send_stops
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.placement import Evict, Share, Start, Wait, schedule
 from cumulus_scheduler.settings import Settings
@@ -34,7 +36,8 @@ logger = logging.getLogger("cumulus")
 class Daemon:
     def __init__(self, home: Home, queue: Queue) -> None:
         self._home, self._queue = home, queue
-        self._attempts = Attempts(home, queue)
+        self.standby = Standby(home)
+        self._attempts = Attempts(home, queue, self.standby)
         self._settings = Settings.load(home)
         self._settings_time = self._settings_changed_at()
         self._waits: dict[str, Wait] = {}
@@ -143,6 +146,7 @@ def serve(home: Home) -> None:
         while not stop.is_set() and control.pipe.exists() and queue.is_in_place():
             try:
                 pause = daemon.run_pass()
+                daemon.standby.prepare()
             except (OSError, sqlite3.OperationalError) as error:  # A full disk, say. The next pass starts afresh.
                 logger.error("This pass failed: %s", error)
                 pause = _BUSY_SECONDS

@@ -11,16 +11,11 @@ import psutil
 from cumulus.home import Home
 from cumulus.units import GIB
 from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
-from cumulus_scheduler import placement
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
 from cumulus_scheduler.placement import Gpu, Node, Request
+from cumulus_scheduler.placement.records import DESKTOP_BYTES
 from cumulus_scheduler.settings import Settings
 from cumulus_scheduler.supervision.process_tree import descendants
-
-_DESKTOP_BYTES = GIB
-"""An idle desktop holds less than this, and does not count as the owner at work."""
-_LASTING_PART = 0.25
-"""Others who hold less of a GPU are taken to stay, like a desktop. Those who hold more are worth waiting for."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +64,10 @@ class Machine:
 
     def largest_share_bytes(self, gpus: Sequence[GpuState], request: Request) -> int:
         """The most that this job can hope for on each of its GPUs, given their number and type."""
-        lasting = [gpu.foreign_bytes if gpu.foreign_bytes < gpu.memory_bytes * _LASTING_PART else 0 for gpu in gpus]
-        sizes = [gpu.memory_bytes - held for gpu, held in zip(gpus, lasting, strict=True)]
-        node = self.node([replace(gpu, memory_bytes=size) for gpu, size in zip(gpus, sizes, strict=True)])
-        asks = {size: replace(request, vram_bytes=size, minimum_vram_bytes=None) for size in sizes}
-        return max((size for size, ask in asks.items() if placement.refusal([node], ask) is None), default=0)
+        node = self.node(gpus)
+        cards = tuple(replace(gpu, memory_bytes=gpu.memory_bytes - gpu.lasting_bytes) for gpu in node.gpus)
+        asks = [replace(request, vram_bytes=card.memory_bytes, minimum_vram_bytes=None) for card in cards]
+        return max((ask.smallest_card_bytes for ask in asks if replace(node, gpus=cards).could_host(ask)), default=0)
 
     def _readings(self) -> list[GpuReading]:
         if self.simulated_gpus:
@@ -113,5 +107,5 @@ def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, 
         memory_bytes=reading.capacity_bytes,
         used_bytes=reading.used_bytes if is_real else None,
         foreign_bytes=min(reading.capacity_bytes, others + unaccounted),
-        has_outsider=bool(outsiders) or unaccounted >= _DESKTOP_BYTES,
+        has_outsider=bool(outsiders) or unaccounted >= DESKTOP_BYTES,
     )

@@ -1,4 +1,4 @@
-"""The supervisor's process on one machine: `python -m ... JOB_ID ATTEMPT RESERVATION_DESCRIPTOR`."""
+"""The supervisor's process on one machine: `python -m ... DESCRIPTOR`, where it is told its attempt."""
 
 import os
 import sys
@@ -7,22 +7,27 @@ from cumulus.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.reservations import sign
+from cumulus_scheduler.backends.local.standby import await_order
 from cumulus_scheduler.jobs import JobFolder
 from cumulus_scheduler.supervision.records import AttemptFiles
 from cumulus_scheduler.supervision.supervisor import Supervisor
 
 
-def main(job_id: str, attempt: str, reservation: str) -> None:
+def main(job_id: str, attempt: int, reservation: int) -> None:
     home = Home.locate()
     folder = JobFolder.of(home, job_id)
-    launch = AttemptFiles(folder, int(attempt)).launch()
+    files = AttemptFiles(folder, attempt)
+    with files.supervisor_log.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    launch = files.launch()
     assert launch is not None
-    sign(int(reservation))
+    sign(reservation)
     outbox.follow(home, folder, start=False)
     Supervisor(folder, launch).run()
-    os.close(int(reservation))
+    os.close(reservation)
     DaemonControl(home).wake()
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+if __name__ == "__main__" and (order := await_order(int(sys.argv[1]))):
+    main(*order)
