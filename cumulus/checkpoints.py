@@ -165,6 +165,11 @@ class CheckpointStore:
             logger.warning("Skipping the damaged checkpoint %s: %s.", checkpoint.location.url, damage)
         return None
 
+    def unpinned(self) -> list[str]:
+        """The names of all checkpoints but the pinned ones, whether they were committed or not."""
+        pinned = {checkpoint.location.name for checkpoint in self.committed() if checkpoint.pinned}
+        return [name for name in self._names() if name not in pinned]
+
     def resumed_from(self, checkpoint: Checkpoint) -> None:
         """Another store object chose it as `latest`. Any newer ones are damaged, and do not count as kept."""
         self._damaged.update(name for name in self._names() if _order(name) > _order(checkpoint.location.name))

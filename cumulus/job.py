@@ -17,7 +17,7 @@ from cumulus.checkpoints import SupersededError
 from cumulus.errors import CumulusError, InputError
 from cumulus.preemption import PreemptionFlag
 from cumulus.ranks import global_rank, world_size
-from cumulus.runs import StandaloneRun
+from cumulus.standalone.run import StandaloneRun
 from cumulus.state import State
 from cumulus.vram.meter import is_out_of_memory, meter_for
 

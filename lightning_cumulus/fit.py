@@ -10,6 +10,7 @@ from typing import Any
 
 from cumulus.errors import InputError
 from cumulus.ranks import global_rank
+from cumulus.standalone.script import Script
 from cumulus.tracking.events import Status
 from cumulus.vram.meter import is_out_of_memory
 from lightning_cumulus import identity
@@ -23,7 +24,7 @@ from lightning_cumulus.memory.watch import MemoryWatch, watch_memory
 from lightning_cumulus.options import Options
 from lightning_cumulus.progress import Progress, Stage
 from lightning_cumulus.ranks import Ranks
-from lightning_cumulus.run import Run, Script, starts_from_same_place
+from lightning_cumulus.run import Run, starts_from_same_place
 from lightning_cumulus.saving import Saving
 from lightning_cumulus.signals import StopFlag
 from lightning_cumulus.tracking import Tracker

@@ -15,11 +15,11 @@ from torch.multiprocessing.spawn import ProcessExitedException
 
 from cumulus.attempt import PREEMPTED_EXIT_CODE
 from cumulus.errors import CumulusError
+from cumulus.standalone.script import Script
 from lightning_cumulus import signals, slurm
 from lightning_cumulus.adapter import Internals, check_version, patched
 from lightning_cumulus.fit import Fit, check_strategy
 from lightning_cumulus.options import Options
-from lightning_cumulus.run import Script
 from lightning_cumulus.saving import Stopped
 
 _INTERRUPTED_EXIT_CODE = 128 + signal.SIGINT

@@ -1,36 +1,21 @@
 """The run that a fit belongs to: a scheduled job, or a standalone run that is found again by its command."""
 
 import os
-import uuid
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cumulus.attempt import Attempt
 from cumulus.checkpoints import Checkpoint, CheckpointStore
-from cumulus.files import read_record, write_record
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
-from cumulus.runs import StandaloneRun, slurm_restarts
+from cumulus.standalone.run import StandaloneRun
+from cumulus.standalone.script import Script
 from cumulus.tracking.events import Status
 from lightning_cumulus.identity import digest
 from lightning_cumulus.options import Options
 
-FORMAT_VERSION = 1
 _STANDALONE_STORE = "fit"
-
-
-@dataclass
-class Script:
-    """One execution of the script, which may fit several times."""
-
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    finished_fits: Counter[str] = field(default_factory=Counter)
-    """By class of module."""
-    is_catching_up: bool = False
-    """It is passing through fits that an interrupted execution had finished."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +64,7 @@ class Run:
             attempt.clear_outcome()
             if self._standalone is not None:
                 script.is_catching_up = self._standalone.had_finished
-                self._mark_script_unfinished(attempt)
+                self._unfinished = script.enter(Home.locate(), attempt.folder)
         except BaseException as error:
             self.close("failed", f"failed with {type(error).__name__}")
             raise
@@ -93,45 +78,10 @@ class Run:
             self._unfinished.release()
 
     def _is_resumable(self, attempt: Attempt, finished: bool) -> bool:
-        if finished and not self._script_was_interrupted(attempt):
+        if finished and not self._script.takes_over(Home.locate(), attempt.folder):
             return False
         saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
         return self._continues(saved[0].metadata) if saved else not finished
-
-    def _script_was_interrupted(self, attempt: Attempt) -> bool:
-        """Whether the execution was cut short after this fit. Then a rerun must not repeat it."""
-        record = read_record(_script_record(attempt), FORMAT_VERSION)
-        if record is None:
-            return False
-        if self._script.is_catching_up and record["script"] == self._script.id:
-            return True
-        # Slurm has requeued the job during whatever the script does after its last fit.
-        (job, restarts), (old_job, old_restarts) = _slurm_start(), record["slurm_start"]
-        if job is not None and job == old_job and restarts > old_restarts:
-            return True
-        mark = ProcessLock(_mark(record["script"]))
-        return mark.path.exists() and not mark.is_held()
-
-    def _mark_script_unfinished(self, attempt: Attempt) -> None:
-        if record := read_record(_script_record(attempt), FORMAT_VERSION):
-            self._script.id = record["script"]
-        write_record(
-            _script_record(attempt), {"script": self._script.id, "slurm_start": _slurm_start()}, FORMAT_VERSION
-        )
-        self._unfinished = ProcessLock(_mark(self._script.id))
-        self._unfinished.acquire(timeout=1)
-
-
-def _slurm_start() -> tuple[str | None, int]:
-    return os.environ.get("SLURM_JOB_ID"), slurm_restarts()
-
-
-def _script_record(attempt: Attempt) -> Path:
-    return attempt.folder.path / "script.json"
-
-
-def _mark(script_id: str) -> Path:
-    return Home.locate().runs / f"{script_id}.unfinished"
 
 
 def starts_from_same_place(metadata: Mapping[str, Any], ckpt_path: str | None) -> bool:

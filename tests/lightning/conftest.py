@@ -10,6 +10,7 @@ import pytest
 from cumulus.checkpoints import CheckpointStore
 from cumulus.home import Home
 from cumulus.run_folder import RunFolder
+from cumulus.standalone.script import Script
 from cumulus.tracking.events import read_events
 
 HERE = Path(__file__).parent
@@ -51,10 +52,10 @@ class Runs:
 
     def execute(self, script, name="run", *, stop_at=None, arguments=(), **environment):
         """Call `script` in this process, as if that were a new one. Returns the exit status."""
-        from lightning_cumulus import launch, run
+        from lightning_cumulus import launch
 
         with self._monkeypatch.context() as patch:
-            patch.setattr(launch, "_script", run.Script())
+            patch.setattr(launch, "_script", Script())
             patch.setattr(launch.atexit, "register", lambda function, *_: function)
             patch.setattr(sys, "argv", [str(HERE / "toy.py"), *arguments])
             patch.chdir(self.folder)

@@ -1,4 +1,4 @@
-"""Runs outside the scheduler: finding the interrupted one that a command should resume."""
+"""Finding the interrupted run that a command should resume."""
 
 import hashlib
 import json
@@ -6,38 +6,25 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from cumulus.attempt import Attempt
-from cumulus.errors import CumulusError, InputError
-from cumulus.files import decode_record, encode_record, write_record
+from cumulus.errors import InputError
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.ranks import global_rank, launch_id
 from cumulus.run_folder import RunFolder
+from cumulus.standalone.script import slurm_restarts
+from cumulus.standalone.slots import Slot, choosing_lock, read_slots, slot_numbers
 from cumulus.storage import Location
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import Status
 from cumulus.tracking.outbox import follow
 
-FORMAT_VERSION = 1
-_RECORD = "run.json"
 # Hydra, for one, moves each run into a new folder.
 _STARTED_IN = Path.cwd()
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """Kept beside the checkpoints, so that another machine which sees them continues the same run."""
-
-    run_id: str
-    attempt: int = 0
-    finished: bool = False
-    launch_id: str | None = None
-    replaces: Sequence[str] = ()
-    """Runs that this one was told not to resume. They are kept, and never resumed."""
 
 
 class StandaloneRun:
@@ -63,18 +50,14 @@ class StandaloneRun:
         for private in (self._home.runs, self._home.checkpoints):  # The user may have made the home, open to all.
             private.mkdir(mode=0o700, exist_ok=True)
         script, arguments = _command()
-        # A named folder may be reached from another machine, where the same script has another path.
-        place = [str(script), str(_STARTED_IN)] if root is None else [script.name]
-        command = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID"), identity]
-        digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
-        stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
-        slots = Location.parse("checkpoint folder", root or self._home.checkpoints) / f"{stem}-{digest[:12]}"
+        slots = Location.parse("checkpoint folder", root or self._home.checkpoints)
+        slots /= _folder_name(script, arguments, identity, in_home=root is None)
         # Slurm repeats the command as it was, and a request to start fresh was meant for the first time only.
         resume = (resume and _resume_allowed()) or slurm_restarts() > 0
-        with ProcessLock(self._home.runs / "choosing.lock"), slots.must_be_writable("checkpoint folder"):
+        with choosing_lock(self._home), slots.must_be_writable("checkpoint folder"):
             self._location, self._slot = self._choose(slots, resume)
-            self._write_slot()
-            self._presence = self._presence_lock(self._slot)
+            self._slot.write(self._location)
+            self._presence = self._slot.presence_lock(self._home)
             self._presence.acquire(shared=True)
         self.attempt = self._attempt_of(self._location, self._slot)
         folder = self.attempt.folder
@@ -89,18 +72,17 @@ class StandaloneRun:
         if self._following is not None:
             if status == "succeeded":
                 self._slot = replace(self._slot, finished=True)
-                self._write_slot()
+                self._slot.write(self._location)
             self.attempt.events.status(status, message)
             self._following.release()
             self._following = None
         self._presence.release()
 
-    def _choose(self, slots: Location, resume: bool) -> tuple[Location, _Slot]:
-        numbers = sorted((int(name) for name in slots.names() if name.isdecimal()), reverse=True)
-        found = [(slots / str(number), slot) for number in numbers if (slot := _read_slot(slots / str(number)))]
+    def _choose(self, slots: Location, resume: bool) -> tuple[Location, Slot]:
+        found = read_slots(slots)
         idle = []
         for location, slot in found:
-            if not self._is_running(slot):
+            if not slot.is_running(self._home):
                 idle.append((location, slot))
             elif slot.launch_id is not None and slot.launch_id == self._launch_id and not slot.finished:
                 return location, slot
@@ -113,43 +95,22 @@ class StandaloneRun:
                 self.had_finished = slot.finished
                 return location, replace(slot, attempt=slot.attempt + 1, finished=False, launch_id=self._launch_id)
             passed_over.append(slot.run_id)
-        fresh = _Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=self._launch_id, replaces=passed_over)
-        return slots / str(max(numbers, default=0) + 1), fresh
+        fresh = Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=self._launch_id, replaces=passed_over)
+        return slots / str(max(slot_numbers(slots), default=0) + 1), fresh
 
-    def _attempt_of(self, location: Location, slot: _Slot) -> Attempt:
+    def _attempt_of(self, location: Location, slot: Slot) -> Attempt:
         return Attempt(
             folder=RunFolder(self._home.runs / slot.run_id), number=slot.attempt, checkpoint_url=location.url
         )
 
-    def _presence_lock(self, slot: _Slot) -> ProcessLock:
-        return ProcessLock(self._home.runs / slot.run_id / "running.lock")
 
-    def _is_running(self, slot: _Slot) -> bool:
-        probe = self._presence_lock(slot)
-        if not probe.path.exists():
-            return False
-        free = probe.acquire()
-        probe.release()
-        return not free
-
-    def _write_slot(self) -> None:
-        record = self._location / _RECORD
-        if record.local_path:
-            write_record(record.local_path, asdict(self._slot), FORMAT_VERSION)
-        else:
-            with record.open("wb") as stream:
-                stream.write(encode_record(asdict(self._slot), FORMAT_VERSION))
-
-
-def _read_slot(location: Location) -> _Slot | None:
-    record = location / _RECORD
-    try:
-        with record.open("rb") as stream:
-            return _Slot(**decode_record(stream.read(), FORMAT_VERSION, record.url))
-    except FileNotFoundError:
-        return None
-    except (ValueError, TypeError) as error:
-        raise CumulusError(f"{record.url} is damaged ({error}). Restore it or move its folder away.") from None
+def _folder_name(script: Path, arguments: list[str], identity: Mapping[str, object], *, in_home: bool) -> str:
+    # A named folder may be reached from another machine, where the same script has another path.
+    place = [str(script), str(_STARTED_IN)] if in_home else [script.name]
+    command = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID"), identity]
+    digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
+    stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
+    return f"{stem}-{digest[:12]}"
 
 
 def _command() -> tuple[Path, list[str]]:
@@ -158,10 +119,6 @@ def _command() -> tuple[Path, list[str]]:
         return Path("interactive"), []
     script = _STARTED_IN / sys.argv[0]
     return script.resolve() if script.is_file() else Path("interactive"), sys.argv[1:]
-
-
-def slurm_restarts() -> int:
-    return int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
 def _resume_allowed() -> bool:

@@ -1,0 +1,1 @@
+"""Runs outside the scheduler, which are found again by their command."""
