@@ -10,12 +10,17 @@ import typer
 from cumulus.errors import CumulusError
 
 ERROR_EXIT_CODE = 2
+_MOST_INDENTED = 100
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=str))
+    """A long list gets one line for each item, since indenting takes Python's slow encoder."""
+    if isinstance(value, list) and len(value) > _MOST_INDENTED:
+        print("[", ",\n".join(map(json.JSONEncoder(default=str).encode, value)), "]", sep="\n")
+    else:
+        print(json.dumps(value, indent=2, default=str))
 
 
 def printable(value: object) -> str:

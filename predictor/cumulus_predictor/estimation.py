@@ -102,7 +102,8 @@ def _swept(plans: Sequence[Plan]) -> dict[Plan, Footprint | CumulusError | None]
     for key, group in groups.items():
         if _guarded(formula.knows, group[0]) is True:
             sweep = _guarded(sweep_for, group[0], key)
-            results |= {plan: sweep.footprint(plan) if isinstance(sweep, Sweep) else sweep for plan in group}
+            found = sweep.footprints(group) if isinstance(sweep, Sweep) else [sweep] * len(group)
+            results.update(zip(group, found, strict=True))
     return results
 
 

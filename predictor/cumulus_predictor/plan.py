@@ -89,6 +89,7 @@ class Plan:
         self.lora_dropout = bool(workload.lora_dropout)
         self.lora_targets = workload.lora_targets or ()
         self._adapted = {*self.lora_targets, *(name for key in self.lora_targets for name in _SAME_LAYER.get(key, ()))}
+        self._adapts: dict[str, bool] = {}
 
         weights, autocast = workload.weights_dtype or "fp32", workload.autocast_dtype or "none"
         self.compute_dtype = weights if autocast == "none" else autocast
@@ -151,7 +152,9 @@ class Plan:
         """Whether LoRA targets the linear layer of this name."""
         if "all-linear" in self._adapted and not head:
             return True
-        return any(_is_named(layer, name) for name in self._adapted)
+        if layer not in self._adapts:
+            self._adapts[layer] = any(_is_named(layer, name) for name in self._adapted)
+        return self._adapts[layer]
 
     def check_targets(self, layers: Collection[str], adapted: Collection[str]) -> list[str]:
         """As in PEFT, it is an error only if no target names one of the linear `layers`. The others get a note."""

@@ -5,10 +5,8 @@ coefficient times a power of each. So the formula runs once, with two numbers so
 the length of each size in bits.
 """
 
-import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
-from dataclasses import replace
 
 import numpy as np
 
@@ -25,18 +23,20 @@ _TERMS = 6
 _FRACTION_BITS = 24
 """A coefficient may be below one, as when the tokens are shared out among experts."""
 _MOST_KEPT = 8
+_CELLS_AT_A_TIME = 15_000
+"""Rows times moments. Larger arrays are slower, since each one takes fresh pages from the kernel."""
 
 _recent: dict[Hashable, "Sweep"] = {}
 
 
 def sweep_key(plan: Plan) -> Hashable:
     """Equal for the plans that one `Sweep` serves."""
-    model = plan.model
     varied = ("config", "batch_size", *(["sequence_length"] if _length_varies(plan) else []))
     settings = tuple(value for name, value in vars(plan.workload).items() if name not in varied)
-    shape = read_shape(model.config) if plan.attention == "sdpa" and _length_varies(plan) else None
+    shape = read_shape(plan.model.config) if plan.attention == "sdpa" and _length_varies(plan) else None
     masks_window = bool(shape and shape.window and plan.sequence_length >= shape.window)
-    return settings, json.dumps([model.config, model.vae, model.text_encoders]), plan.batched, masks_window
+    copies_slices = plan.batched and (plan.attention == "eager" or plan.model.is_diffusion)
+    return settings, plan.model.as_text, plan.padded, copies_slices, masks_window
 
 
 def sweep_for(plan: Plan, key: Hashable) -> "Sweep":
@@ -52,6 +52,8 @@ def _length_varies(plan: Plan) -> bool:
 
 
 class Sweep:
+    """Tensors of one size on one stream are a class, and `_counts` says how many of each are live at each moment."""
+
     def __init__(self, plan: Plan) -> None:
         template = copy(plan)
         template.batch_size = _BATCH
@@ -59,30 +61,83 @@ class Sweep:
             template.sequence_length = _LENGTH
             template.decoder_length = plan.workload.decoder_length or _LENGTH
         self._timeline = timeline = distribute(formula.timeline(template), plan)
-        terms = [(size.bit_length() + _FRACTION_BITS) // _BITS for size in timeline.sizes]
-        coefficients = [size / (1 << term * _BITS) for size, term in zip(timeline.sizes, terms, strict=True)]
+        keys: list[Hashable] = [*timeline.sizes]
+        for tensor, stream in timeline.streams.items():
+            keys[tensor] = timeline.sizes[tensor], stream
+        examples, classes = _classify(keys)
+        self._streams = np.array([timeline.streams.get(tensor, 0) for tensor in examples])
+        self._coefficients = np.array([_coefficients(timeline.sizes[tensor]) for tensor in examples])
+        examples, kinds = _classify(timeline.kinds)
+        self._kind_names = [timeline.kinds[tensor] for tensor in examples]
+
         events = np.array(timeline.events)
         tensors = np.abs(events)
-        self._changes = np.zeros((len(events), _TERMS))
-        self._changes[np.arange(len(events)), np.array(terms)[tensors]] = (
-            np.sign(events) * np.array(coefficients)[tensors]
-        )
-        self._kind_names, kinds = np.unique(timeline.kinds, return_inverse=True)
-        self._kinds = kinds[tensors]
-        # The peak comes after an allocation that no other follows.
-        self._positions = np.flatnonzero((events > 0) & (np.append(events[1:], -1) < 0))
-        self._live = self._changes.cumsum(axis=0)[self._positions]
-        self._live_by_kind: dict[int, np.ndarray] = {}
+        self._signs, self._classes, self._kinds = np.sign(events), classes[tensors], kinds[tensors]
+        # A peak comes after an allocation that no other follows. Through the blocks between two that are alike,
+        # memory changes at an even rate, so none is there.
+        matters = np.ones(len(keys), bool)
+        for between in timeline.interior:
+            matters[between.start : between.stop] = False
+        chosen = (events > 0) & (np.append(events[1:], -1) < 0) & matters[tensors]
+        moments = np.flatnonzero(chosen)
+        changes = self._tally(chosen.cumsum() - chosen, len(moments), moments[-1])
+        # Nor is one where no class has grown since the last moment, or where all are about to.
+        telling = (changes > 0).any(axis=1) & np.append((changes[1:] < 0).any(axis=1) | ~changes[1:].any(axis=1), True)
+        self._moments, self._counts = moments[telling], np.ascontiguousarray(changes.cumsum(axis=0)[telling].T)
+        self._counts_by_kind: dict[int, np.ndarray] = {}
 
-    def footprint(self, plan: Plan) -> Footprint:
-        batch, length = float(plan.batch_size), float(plan.sequence_length)
-        powers = np.array([1, length, length**2, batch, batch * length, batch * length**2])
-        position = int(self._positions[(self._live @ powers).argmax()])
-        if position not in self._live_by_kind:
-            self._live_by_kind[position] = totals = np.zeros((len(self._kind_names), _TERMS))
-            np.add.at(totals, self._kinds[: position + 1], self._changes[: position + 1])
-        sizes = map(round, (self._live_by_kind[position] @ powers).tolist())
-        breakdown = {kind: size for kind, size in zip(self._kind_names.tolist(), sizes, strict=True) if size > 0}
-        peak = Peak(sum(breakdown.values()), self._timeline.phase_at(position), breakdown)
-        timeline = self._timeline
-        return replace(without_replay(plan, peak, timeline.paged_bytes, timeline.delayed_bytes), notes=timeline.notes)
+    def footprints(self, plans: Sequence[Plan]) -> Iterator[Footprint]:
+        rows = 1 + _CELLS_AT_A_TIME // len(self._moments)
+        for start in range(0, len(plans), rows):
+            some = plans[start : start + rows]
+            batch, length = np.array([(plan.batch_size, plan.sequence_length) for plan in some], float).T
+            powers = [batch**0, length, length**2, batch, batch * length, batch * length**2]
+            sizes = (self._coefficients @ powers).T
+            positions = self._moments[(sizes @ self._counts).argmax(axis=1)]
+            streams = (self._streams == stream for stream in set(self._streams.tolist()))
+            segments = sum(_segment_bytes(sizes[:, own], self._counts[own]) for own in streams)
+            for plan, *row, held in zip(some, sizes, positions.tolist(), np.ravel(segments).tolist(), strict=True):
+                yield without_replay(plan, self._timeline, self._peak(*row), round(held))
+
+    def _peak(self, sizes: np.ndarray, position: int) -> Peak:
+        if position not in self._counts_by_kind:
+            self._counts_by_kind[position] = self._tally(self._kinds, len(self._kind_names), position)
+        totals = map(round, (self._counts_by_kind[position] @ sizes).tolist())
+        breakdown = {kind: size for kind, size in zip(self._kind_names, totals, strict=True) if size > 0}
+        return Peak(sum(breakdown.values()), self._timeline.phase_at(position), breakdown)
+
+    def _tally(self, groups: np.ndarray, group_count: int, last: int) -> np.ndarray:
+        """The net number of tensors of each class that each group of events made, up to the event at `last`."""
+        width = len(self._coefficients)
+        cells = (groups * width + self._classes)[: last + 1]
+        return np.bincount(cells, self._signs[: last + 1], group_count * width).reshape(group_count, width)
+
+
+def _classify(keys: Sequence[Hashable]) -> tuple[list[int], np.ndarray]:
+    """One position of each distinct key, and for every position, which of those keys it has."""
+    positions = dict(zip(keys, range(len(keys)), strict=True))
+    ranks = {key: rank for rank, key in enumerate(positions)}
+    return list(positions.values()), np.fromiter(map(ranks.__getitem__, keys), int, len(keys))
+
+
+def _coefficients(size: int) -> list[float]:
+    term = (size.bit_length() + _FRACTION_BITS) // _BITS
+    return [size / (1 << term * _BITS) if index == term else 0.0 for index in range(_TERMS)]
+
+
+def _segment_bytes(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each row of `sizes`, what an allocator would hold that never wasted a gap.
+
+    A tensor fits only in a segment that was made for one at least as large. So from the largest class down, each
+    makes segments for whatever its own and the larger tensors need beyond the segments made so far.
+    """
+    order = np.argsort(-sizes, axis=1)
+    shortfall = np.zeros((len(sizes), counts.shape[1]))
+    held = np.zeros(len(sizes))
+    for classes, size in zip(order.T, np.take_along_axis(sizes, order, axis=1).T, strict=True):
+        shortfall += size[:, None] * counts[classes]
+        if shortfall.max() > 0:
+            made = np.maximum.accumulate(np.maximum(shortfall, 0), axis=1)
+            shortfall -= made
+            held += made[:, -1]
+    return held

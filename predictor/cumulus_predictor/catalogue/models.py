@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,11 @@ class Model:
     text_encoders: tuple[Config, ...] = ()
     sketched: bool = False
     """Parts of the shape were made up to fit a few hints."""
+
+    @cached_property
+    def as_text(self) -> str:
+        """Equal for models with the same configs."""
+        return json.dumps([self.config, self.vae, self.text_encoders])
 
     @property
     def is_diffusion(self) -> bool:

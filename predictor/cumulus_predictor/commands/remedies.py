@@ -45,21 +45,20 @@ def remedies(trials: Trials) -> list[Remedy]:
     """The cheapest way to run at all and, if that leaves no margin, the cheapest way to fit with one."""
     job = replace(trials.workload, **trials.estimate.assumed)
     ladder = [*_free_changes(job), *_slower_changes(job), *_deeper_changes(job, trials.card.half_dtype)]
-    while (refused := _first_refused(trials, ladder)) is not None:
-        del ladder[refused]
+    if not trials.traced and (found := _climb(trials, ladder)):
+        return found
+    # A model may refuse a change, as a user's own module does checkpointing, and with it every rung above.
+    while None in (estimates := trials.estimates(_accumulated(ladder)[1:], quick=True)):
+        del ladder[estimates.index(None)]
+    return _climb(trials, ladder)
+
+
+def _climb(trials: Trials, ladder: list[Change]) -> list[Remedy]:
     found: list[Remedy] = []
     for goal in _GOALS:
         if not (found and found[0].verdict == "fits") and (remedy := _remedy(trials, ladder, goal)):
             found.append(remedy)
     return found
-
-
-def _first_refused(trials: Trials, ladder: list[Change]) -> int | None:
-    """A model may refuse a change, as a user's own module does checkpointing, and with it every rung above."""
-    steps = _accumulated(ladder)[1:]
-    if None not in trials.estimates(steps if trials.traced else steps[-1:], quick=True):
-        return None
-    return trials.estimates(steps, quick=True).index(None)
 
 
 def _remedy(trials: Trials, ladder: list[Change], goal: Verdict) -> Remedy | None:

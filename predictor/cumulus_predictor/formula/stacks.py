@@ -49,7 +49,7 @@ class Expansion:
     def __init__(self, source: Timeline, crossings: Iterable[Crossing]) -> None:
         self._source = source
         self._crossings = sorted(crossings, key=lambda crossing: crossing.marks)
-        self.timeline = replace(source, events=[], sizes=[], kinds=[], phases=[], visits=[], units={})
+        self.timeline = replace(source, events=[], sizes=[], kinds=[], phases=[], visits=[], units={}, interior=[])
         self._numbers: list[int] = []
         self._steps: list[int] = []
         self._depths: dict[int, Sequence[int]] = {}
@@ -71,6 +71,8 @@ class Expansion:
             self._copy_tensors(done, first)
             period, done = second - first, crossing.marks[-1].tensors
             start = len(self.timeline.sizes) + crossing.backward * crossing.skipped * period
+            middle = len(self.timeline.sizes) + period
+            self.timeline.interior.append(range(middle, middle + (crossing.skipped + 1) * period))
             self._numbers += range(start, start + 3 * period)
             self._steps += [-period if crossing.backward else period] * (3 * period)
             for before, after, depths in crossing.inner_blocks():

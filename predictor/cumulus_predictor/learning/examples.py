@@ -13,7 +13,7 @@ from cumulus.vram.profile import Profile
 from cumulus.workload import Workload
 from cumulus_predictor import estimation
 from cumulus_predictor.learning.features import FEATURES, QUANTITIES, computed_bytes, features
-from cumulus_predictor.memory.footprint import Footprint, without_replay
+from cumulus_predictor.memory.footprint import Footprint
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.repeats import is_plausible
 
@@ -98,7 +98,8 @@ def _rows(
     plan: Plan, footprint: Footprint, measured: dict[str, int], labels: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     rows, computed = features(plan, footprint), computed_bytes(footprint)
-    swept = computed_bytes(without_replay(plan, footprint.peak, footprint.paged_bytes, footprint.delayed_bytes))
+    (quick,) = estimation.footprints([plan], quick=True) if footprint.method == "formula" else [footprint]
+    swept = computed_bytes(quick if isinstance(quick, Footprint) else footprint)
     for name, figure in measured.items():
         values = {key: round(float(value), 4) for key, value in zip(FEATURES, rows[name], strict=True)}
         sizes = {"measured": figure, "computed": computed[name], "swept": swept[name]}

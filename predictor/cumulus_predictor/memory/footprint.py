@@ -10,7 +10,9 @@ from cumulus_predictor.plan import Plan
 
 _NCCL_BYTES = 500 * MIB
 _LASTING = (WEIGHTS, OPTIMIZER_STATE, EMA)
-_CACHE_SHARE = 0.2
+# What the simulated allocator typically loses to gaps: a share of the tensors that come and go, and a few segments.
+_GAP_SHARE = 0.05
+_GAP_BYTES = 50 * MIB
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,6 @@ class Footprint:
     context_bytes: int
     """Outside the allocator: the CUDA context and NCCL's buffers."""
     paged_bytes: int
-    delayed_bytes: int
     method: str
     notes: tuple[str, ...] = ()
 
@@ -35,27 +36,25 @@ class Footprint:
         return self.reserved_bytes + self.context_bytes + self.paged_bytes
 
 
-def context_bytes(plan: Plan) -> int:
+def _context_bytes(plan: Plan) -> int:
     distributed = plan.workload.sharding not in (None, "none")
     return plan.gpu.context_bytes + (_NCCL_BYTES if distributed else 0)
 
 
+def _room(plan: Plan) -> int:
+    """What the plan's card leaves to the allocator. It is below zero if no card is named."""
+    return plan.gpu.usable_bytes - _context_bytes(plan)
+
+
 def footprint(plan: Plan, timeline: Timeline, method: str) -> Footprint:
     timeline = distribute(timeline, plan)
-    peak, context = timeline.peak(), context_bytes(plan)
-    unlimited = replay(timeline)
-    room = plan.gpu.usable_bytes - context
+    peak, unlimited, room = timeline.peak(), replay(timeline), _room(plan)
     reserved, capacity = unlimited.reserved_bytes, smallest_capacity(timeline, unlimited, room)
     if plan.workload.expandable_segments:
         reserved = capacity = min(capacity, _expandable(peak.size_bytes))
     if capacity <= room < reserved:  # The named card fills up, so the allocator gives its cache back on the way.
         reserved = replay(timeline, room).reserved_bytes
-    reserved += timeline.delayed_bytes
-    if capacity <= room:
-        reserved = min(room, reserved)
-    return Footprint(
-        peak, reserved, capacity, context, timeline.paged_bytes, timeline.delayed_bytes, method, timeline.notes
-    )
+    return _on_card(plan, timeline, peak, reserved, capacity, method)
 
 
 def _expandable(allocated: int) -> int:
@@ -63,13 +62,18 @@ def _expandable(allocated: int) -> int:
     return round(1.02 * allocated) + 100 * MIB
 
 
-def without_replay(plan: Plan, peak: Peak, paged_bytes: int, delayed_bytes: int) -> Footprint:
-    """A footprint from the peak alone, with the cache taken as a share of the tensors that come and go."""
+def without_replay(plan: Plan, timeline: Timeline, peak: Peak, segment_bytes: int) -> Footprint:
+    """A footprint from the peak, and from the segments of an allocator that wastes no gaps."""
     transient = peak.size_bytes - sum(peak.breakdown.get(kind, 0) for kind in _LASTING)
-    capacity = _expandable(peak.size_bytes)
-    reserved = capacity if plan.workload.expandable_segments else capacity + round(_CACHE_SHARE * transient)
-    reserved += delayed_bytes
-    context = context_bytes(plan)
-    if capacity <= (room := plan.gpu.usable_bytes - context):
-        reserved = min(reserved, room)
-    return Footprint(peak, reserved, capacity, context, paged_bytes, delayed_bytes, "sweep")
+    gaps = round(_GAP_SHARE * transient) + _GAP_BYTES
+    reserved, capacity = max(segment_bytes, peak.size_bytes) + gaps, peak.size_bytes + gaps
+    if plan.workload.expandable_segments:
+        reserved = capacity = min(capacity, _expandable(peak.size_bytes))
+    return _on_card(plan, timeline, peak, reserved, capacity, "sweep")
+
+
+def _on_card(plan: Plan, timeline: Timeline, peak: Peak, reserved: int, capacity: int, method: str) -> Footprint:
+    reserved += timeline.delayed_bytes
+    if capacity <= (room := _room(plan)):
+        reserved = min(room, reserved)
+    return Footprint(peak, reserved, capacity, _context_bytes(plan), timeline.paged_bytes, method, timeline.notes)

@@ -43,6 +43,8 @@ class Timeline:
     """The unit of each weight and gradient that can be sharded."""
     streams: dict[int, int] = field(default_factory=dict)
     """Tensors made on another CUDA stream than the default one. Streams share no cached memory."""
+    interior: list[range] = field(default_factory=list, compare=False)
+    """The tensors of blocks that are known to lie between two others that do just the same."""
     trained_elements: int = 0
     trained_bytes: int = 0
     paged_bytes: int = 0
@@ -59,7 +61,9 @@ class Timeline:
         return len(self.sizes) - 1
 
     def allocate(self, size_bytes: int, kind: str) -> int:
-        tensor = self.number(size_bytes, kind)
+        tensor = len(self.sizes)
+        self.sizes.append(size_bytes)
+        self.kinds.append(kind)
         self.events.append(tensor)
         return tensor
 
