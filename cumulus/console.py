@@ -3,16 +3,25 @@
 import io
 import json
 import sys
-from typing import Annotated
-
-import typer
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
 
 from cumulus.errors import CumulusError
 
 ERROR_EXIT_CODE = 2
 _MOST_INDENTED = 100
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+if TYPE_CHECKING:
+    JsonFlag = bool
+else:
+
+    def __getattr__(name: str) -> object:
+        """A plain `cumulus submit` prints through this module, and has no time to load typer."""
+        if name != "JsonFlag":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import typer
+
+        return Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
 def print_json(value: object) -> None:
@@ -28,7 +37,7 @@ def printable(value: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(value))
 
 
-def run_app(app: typer.Typer) -> None:
+def run_app(app: Callable[..., object]) -> None:
     """Run a command line. Expected failures end as one message on standard error and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="replace")  # Bars and users' names need not fit the terminal's encoding.
