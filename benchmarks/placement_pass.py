@@ -3,14 +3,15 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.units import GIB
-from cumulus_scheduler.placement import Gpu, Node, Request, Running, Start, Waiting, schedule
+from cumulus_scheduler.placement import Evict, Gpu, Node, Request, Running, Start, Wait, Waiting, schedule
 from cumulus_scheduler.placement.records import REMEMBERED
 
 _PASSES = 7
@@ -40,10 +41,31 @@ def _all_different(generator: random.Random) -> Request:
     )
 
 
+def _pass_times(
+    nodes: list[Node], running: list[Running], queue: dict[str, Waiting], past: list[Request], now: float
+) -> Iterator[float]:
+    while True:
+        waiting, began = list(queue.values()), time.process_time()
+        decisions = schedule(nodes, running, waiting, now=now, past=past)
+        yield time.process_time() - began
+        if not (victims := {decision.job_id for decision in decisions if isinstance(decision, Evict)}):
+            return
+        running = [replace(job, stopping=True) if job.job_id in victims else job for job in running]
+        for decision in decisions:
+            if isinstance(decision, Start):
+                job = queue.pop(decision.job_id)
+                running.append(Running(job.job_id, job.request, job.priority, decision.shares, now))
+            elif isinstance(decision, Wait):
+                queue[decision.job_id].claim = decision.claim
+
+
 def measure(
     draw: Callable[[random.Random], Request], node_count: int, jobs: int, *, evict: bool = False
 ) -> dict[str, float]:
-    """Passes over a busy cluster in which one job has just ended. Each pass has other jobs, so nothing is cached."""
+    """On a busy cluster in which one job has just ended. Each seed has other jobs, so nothing is cached.
+
+    Passes follow each other for as long as they evict. No victim stops meanwhile, and the slowest pass counts.
+    """
     gpus = tuple(Gpu(str(index), "A100", 80 * GIB) for index in range(8))
     nodes = [Node(f"node-{index}", gpus, 128_000, 1024 * GIB) for index in range(node_count)]
     building, passing = [], []
@@ -59,10 +81,7 @@ def measure(
             if isinstance(decision, Start):
                 job = queue.pop(decision.job_id)
                 running.append(Running(job.job_id, job.request, 1 if evict else job.priority, decision.shares, jobs))
-        waiting = list(queue.values())
-        began = time.process_time()
-        schedule(nodes, running[1:], waiting, now=jobs + 1, past=past)
-        passing.append(time.process_time() - began)
+        passing.append(max(_pass_times(nodes, running[1:], queue, past, now=jobs + 1)))
     return {
         "median_ms": round(1000 * statistics.median(passing), 1),
         "slowest_ms": round(1000 * max(passing), 1),

@@ -269,3 +269,17 @@ def test_model_that_few_accept_is_used_first_even_if_its_node_is_short_of_cpu():
     nodes = [box(*wanted, name="wanted", cores=128), box(*unwanted, name="unwanted", cores=32)]
     past = [Request(cpu_milli=8000, gpu_models=("T4",))] * 90 + [Request(cpu_milli=8000)] * 10
     assert decide(nodes, [], [waits("a", Request(cpu_milli=12_000))], past=past)["a"].shares[0].node == "unwanted"
+
+
+def test_many_jobs_evict_over_several_passes_and_no_later_job_takes_their_room_meanwhile():
+    nodes, running = [box(*[24] * 30)], [runs(f"low{gpu}", 16, gpu, priority=1) for gpu in range(30)]
+    queue = [*(waits(f"high{at}", gib(24), priority=9) for at in range(30)), waits("small", gib(8), priority=2)]
+    passes = []
+    while victims := evicted(decisions := decide(nodes, running, queue)):
+        assert started(decisions) == {}
+        passes.append(len(victims))
+        running = [replace(job, stopping=job.stopping or job.job_id in victims) for job in running]
+        queue = [replace(job, claim=decisions[job.job_id].claim) for job in queue]
+
+    assert passes == [12, 12, 6]
+    assert set(started(decide(nodes, [], queue))) == {f"high{at}" for at in range(30)}

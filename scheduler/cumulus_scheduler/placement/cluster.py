@@ -1,6 +1,6 @@
 """The cluster as arrays, and what fits on it now."""
 
-import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -67,7 +67,8 @@ class Cluster:
         self.cpu, self.ram = free[2 * self._slots :].reshape(2, len(self.nodes))
 
     def with_free(self, free: Amounts) -> "Cluster":
-        view = copy.copy(self)
+        view = object.__new__(Cluster)
+        vars(view).update(vars(self))
         view._point_at(free)
         return view
 
@@ -106,20 +107,24 @@ class Cluster:
 
     def fits_at(self, request: Request, spots: Iterable[Spot]) -> bool:
         usable = self.usable(request)
-        hosts = self.hosts(request, usable)
-        return all(hosts[node] and usable[node, list(gpus)].all() for node, gpus in spots)
+        return all(
+            all(usable[node, gpu] for gpu in gpus)
+            and request.cpu_milli <= max(self.cpu[node], 0)
+            and request.ram_bytes <= max(self.ram[node], 0)
+            for node, gpus in spots
+        )
 
     def granted(self, request: Request) -> Amounts:
         """The memory that the request would get on each GPU."""
         return np.minimum(self.offered, request.vram_bytes) if request.vram_bytes else self.offered
 
     def shares(self, request: Request, spots: Iterable[Spot]) -> tuple[Share, ...]:
-        granted = self.granted(request)
+        most = request.vram_bytes or math.inf
         return tuple(
             Share(
                 self.nodes[node].name,
-                tuple(self.nodes[node].gpus[gpu].id for gpu in gpus),
-                tuple(int(granted[node, gpu]) for gpu in gpus),
+                tuple([self.nodes[node].gpus[gpu].id for gpu in gpus]),
+                tuple([int(min(self.offered.item(node, gpu), most)) for gpu in gpus]),
             )
             for node, gpus in spots
         )
@@ -154,7 +159,7 @@ class Cluster:
     def shortfall(self, request: Request, spot: Spot) -> Footprint:
         """What must be freed before the request fits there."""
         needs = self.footprint(request, self.shares(request, [spot]))
-        lacking = {at: int(min(amount, self.capacity[at]) - self.free[at]) for at, amount in needs.items()}
+        lacking = {at: min(amount, self.capacity.item(at)) - self.free.item(at) for at, amount in needs.items()}
         return {at: amount for at, amount in lacking.items() if amount > 0}
 
     def book(self, footprint: Footprint) -> None:
@@ -194,6 +199,11 @@ class Tenants:
         self._position = np.array([at for each in self.footprints for at in each], np.int64)
         self._amount = np.array([amount for each in self.footprints for amount in each.values()], np.int64)
 
+        self._holders: dict[int, list[int]] = {}
+        for index, footprint in enumerate(self.footprints):
+            for position in footprint:
+                self._holders.setdefault(position, []).append(index)
+
         self.priority = np.array([job.priority for job in jobs], np.int64)
         self.started_at = np.array([job.started_at for job in jobs], float)
         self.submitted_at = np.array([job.started_at if job.submitted_at is None else job.submitted_at for job in jobs])
@@ -207,6 +217,5 @@ class Tenants:
 
     def holding(self, positions: Iterable[int], among: Mask) -> list[int]:
         """Which of these jobs hold something at one of the positions."""
-        wanted = np.zeros(self._size, bool)
-        wanted[list(positions)] = True
-        return sorted(set(self._owner[wanted[self._position] & among[self._owner]].tolist()))
+        holders = {index for position in positions for index in self._holders.get(position, ())}
+        return sorted(index for index in holders if among[index])

@@ -1,5 +1,6 @@
 """Who may be evicted, and the cheapest victims that make room."""
 
+from functools import partial
 from itertools import combinations, islice
 
 import numpy as np
@@ -61,13 +62,13 @@ def _clear_nodes(
             trial.release(tenants.footprints[victim])
 
     # A victim chosen late may have made an earlier one unnecessary.
-    for victim in sorted(victims, key=lambda each: _harm(tenants, [each]), reverse=True):
+    for victim in sorted(victims, key=partial(_harm_of_one, tenants), reverse=True):
         trial.book(tenants.footprints[victim])
         if trial.fits_at(request, spots):
             victims.remove(victim)
         else:
             trial.release(tenants.footprints[victim])
-    return spots, sorted(victims, key=lambda each: _harm(tenants, [each]))
+    return spots, sorted(victims, key=partial(_harm_of_one, tenants))
 
 
 def _harm(tenants: Tenants, victims: list[int]) -> tuple[int, int, float]:
@@ -75,9 +76,13 @@ def _harm(tenants: Tenants, victims: list[int]) -> tuple[int, int, float]:
     return len(jobs), sum(job.priority for job in jobs), -sum(job.started_at for job in jobs)
 
 
+def _harm_of_one(tenants: Tenants, victim: int) -> tuple[int, float]:
+    return tenants.jobs[victim].priority, -tenants.jobs[victim].started_at
+
+
 def _cover(shortfall: Footprint, tenants: Tenants, allowed: Mask) -> list[int]:
     """Victims that free the shortfall, taking each time the one that frees most of what is left."""
-    candidates = sorted(tenants.holding(shortfall, allowed), key=lambda each: _harm(tenants, [each]))
+    candidates = sorted(tenants.holding(shortfall, allowed), key=partial(_harm_of_one, tenants))
     left = dict(shortfall)
 
     def relief(candidate: int) -> float:

@@ -81,7 +81,8 @@ class Share:
     vram_bytes: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+# This and `Wait` are made for every queued job in every pass, and frozen ones take four times as long to make.
+@dataclass(slots=True)
 class Waiting:
     job_id: str
     request: Request
@@ -121,7 +122,7 @@ class Evict:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Wait:
     job_id: str
     reason: str

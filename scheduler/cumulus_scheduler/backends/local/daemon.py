@@ -7,8 +7,8 @@ import select
 import sqlite3
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 
 from cumulus.errors import CumulusError
 from cumulus.files import replacing
@@ -22,7 +22,7 @@ from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.local.standby import Standby
 from cumulus_scheduler.backends.local.stopping import mark_stopping, send_stops
 from cumulus_scheduler.gateway.control import GatewayControl
-from cumulus_scheduler.placement import Evict, Share, Start, Wait, schedule
+from cumulus_scheduler.placement import Share, Start, Wait, schedule
 from cumulus_scheduler.settings import Settings
 
 _BUSY_SECONDS = 1.0
@@ -40,7 +40,8 @@ class Daemon:
         self._attempts = Attempts(home, queue, self.standby)
         self._settings = Settings.load(home)
         self._settings_time = self._settings_changed_at()
-        self._waits: dict[str, Wait] = {}
+        self._reasons: dict[str, str] = {}
+        self._claims: dict[str, tuple[Share, ...]] = {}
         self._outsider_seen: dict[str, float] = {}
         self._missing_since: dict[str, float] = {}
 
@@ -60,40 +61,52 @@ class Daemon:
                 self._evict(job.job_id, f"Evicted: {causes[0]}")
 
         waiting, kept_back = self._queue.waiting()
-        claims = {job_id: wait.claim for job_id, wait in self._waits.items() if wait.claim}
-        waiting = [replace(job, claim=claims[job.job_id]) if job.job_id in claims else job for job in waiting]
+        for waiter in waiting if self._claims else ():
+            waiter.claim = self._claims.get(waiter.job_id, ())
         nodes = [machine.node(gpus, list(closed))]
         decisions = schedule(nodes, running, waiting, now=time.time(), past=self._queue.past_requests())
 
-        waits = {job_id: Wait(job_id, "Its array has max_concurrent tasks under way.") for job_id in kept_back}
+        reasons = dict.fromkeys(kept_back, "Its array has max_concurrent tasks under way.")
         starts: list[tuple[str, Share, str]] = []
+        claims, has_evicted = {}, False
         for decision in decisions:
-            if isinstance(decision, Evict):
-                self._evict(decision.job_id, decision.reason)
+            if isinstance(decision, Wait):
+                reasons[decision.job_id] = decision.reason
+                if decision.claim:
+                    claims[decision.job_id] = decision.claim
             elif isinstance(decision, Start):
                 starts.append((decision.job_id, decision.shares[0], decision.reason))
             else:
-                waits[decision.job_id] = decision
+                self._evict(decision.job_id, decision.reason)
+                has_evicted = True
+        self._claims = claims
         send_stops(self._home, self._queue)
         won = all(self._attempts.start(*start, machine, self._settings.minimum_run_seconds) for start in starts)
-        self._explain(waits)
+        self._explain(reasons)
         if running:
             # Not for the supervisors to start: they end all their descendants.
             outbox.start_shipper(self._home)
             GatewayControl(self._home).revive()
-        # Two daemons that both gave way must not meet again.
-        return _BUSY_SECONDS if won else random.uniform(0.02, 0.3)
+        if not won:
+            return random.uniform(0.02, 0.3)  # Two daemons that both gave way must not meet again.
+        # Only so many jobs evict in one pass, and more may be due to.
+        return 0 if has_evicted else _BUSY_SECONDS
 
     def _evict(self, job_id: str, reason: str) -> None:
         with self._queue.transaction():
             if (row := self._queue.row(job_id)) is not None:
                 mark_stopping(self._queue, row, "preempted", reason.rstrip("."))
 
-    def _explain(self, waits: dict[str, Wait]) -> None:
-        if changed := [(job_id, wait.reason) for job_id, wait in waits.items() if wait != self._waits.get(job_id)]:
+    def _explain(self, reasons: dict[str, str]) -> None:
+        changed = defaultdict(list)
+        for job_id, reason in reasons.items():
+            if reason != self._reasons.get(job_id):
+                changed[reason].append(job_id)
+        if changed:
             with self._queue.transaction():
-                self._queue.explain(changed)
-        self._waits = waits
+                for reason, job_ids in changed.items():
+                    self._queue.explain(reason, job_ids)
+        self._reasons = reasons
 
     def _closed_gpus(self, machine: Machine, gpus: list[GpuState]) -> dict[str, str]:
         """Those where no job may run now, each with the reason."""

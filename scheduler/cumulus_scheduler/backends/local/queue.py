@@ -18,6 +18,7 @@ from cumulus_scheduler.placement.records import REMEMBERED, Request, Running, Sh
 from cumulus_scheduler.reports import JobReport, JobStatus
 
 FORMAT_VERSION = 1
+_IDS_IN_A_STATEMENT = 900
 
 _SCHEMA = f"""
 BEGIN;
@@ -110,11 +111,13 @@ class Queue:
         assignments = ", ".join(f"{column} = ?" for column in columns)
         self._db.execute(f"UPDATE jobs SET {assignments} WHERE job_id = ?", [*map(_encode, columns.values()), job_id])
 
-    def explain(self, reasons: Iterable[tuple[str, str]]) -> None:
-        """Say why each of these jobs waits: (job id, reason)."""
-        self._db.executemany(
-            "UPDATE jobs SET reason = ?2 WHERE job_id = ?1 AND status = 'pending' AND NOT held", reasons
-        )
+    def explain(self, reason: str, job_ids: Sequence[str]) -> None:
+        """Say why these jobs wait."""
+        for first in range(0, len(job_ids), _IDS_IN_A_STATEMENT):
+            some = job_ids[first : first + _IDS_IN_A_STATEMENT]
+            # The plus keeps SQLite from going through all pending jobs by their index.
+            where = f"job_id IN ({','.join('?' * len(some))}) AND +status = 'pending' AND NOT held"
+            self._db.execute(f"UPDATE jobs SET reason = ? WHERE {where}", [reason, *some])
 
     def remove(self, job_ids: Iterable[str]) -> None:
         self._db.executemany("DELETE FROM jobs WHERE job_id = ? AND ended_at IS NOT NULL", [(id,) for id in job_ids])
@@ -150,7 +153,9 @@ class Queue:
     def waiting(self) -> tuple[list[Waiting], list[str]]:
         """The jobs that may start, and the ids of the tasks that their array's `max_concurrent` keeps back."""
         busy = dict(self._db.execute("SELECT array_id, count(*) FROM jobs WHERE status = 'running' GROUP BY array_id"))
-        rows = self._db.execute(
+        rows = self._db.cursor()
+        rows.row_factory = None
+        rows.execute(
             "SELECT job_id, request, priority, submitted_at, evictions, array_id, max_concurrent FROM jobs"
             " WHERE status = 'pending' AND NOT held ORDER BY position"
         )
