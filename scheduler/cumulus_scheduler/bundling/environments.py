@@ -10,25 +10,22 @@ import os
 import re
 import shutil
 import site
-import subprocess
 import sys
 import sysconfig
 import tempfile
 import venv
-from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote
 
-from cumulus.errors import CumulusError
 from cumulus.files import read_record, write_record
 from cumulus.locks import ProcessLock
 from cumulus_scheduler.bundling.requirement_lines import CONSTRAINT
 from cumulus_scheduler.bundling.selection import walk
+from cumulus_scheduler.bundling.tools import run_tool
 
 FORMAT_VERSION = 1
-_LAST_LINES = 8
 _SYNC_THREADS = 16
 
 
@@ -112,24 +109,11 @@ def _install(environment: Path, lines: Sequence[str]) -> None:
 
 
 def _run(environment: Path, module: str, *arguments: str) -> None:
-    last_words: deque[str] = deque(maxlen=_LAST_LINES)
     # These would send the packages to another place than the environment.
     elsewhere = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON")
-    with subprocess.Popen(
-        [_python(environment), "-u", "-m", module, *arguments],
-        cwd=environment,
-        env={name: value for name, value in os.environ.items() if name not in elsewhere},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    ) as process:
-        for line in process.stdout or ():
-            print(line, end="", flush=True)
-            if line.strip() and not line.startswith("Requirement already satisfied"):
-                last_words.append(line.rstrip())
-    if process.returncode:
-        raise CumulusError("\n".join([f"Installing the requirements failed. {module} said:", *last_words]))
+    variables = {name: value for name, value in os.environ.items() if name not in elsewhere}
+    argv = [str(_python(environment)), "-u", "-m", module, *arguments]
+    run_tool(argv, environment, variables, f"Installing the requirements failed. {module} said:")
 
 
 def _flush(environment: Path) -> None:

@@ -2,19 +2,18 @@
 
 import hashlib
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-from cumulus.errors import CumulusError, InputError
+from cumulus.errors import InputError
 from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.processes import outside_job
 from cumulus_scheduler.backends.slurm.ledger import Plan
 from cumulus_scheduler.bundling.images import APPTAINERS
+from cumulus_scheduler.bundling.tools import run_tool
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.slurm_options import SlurmSettings
 from cumulus_scheduler.supervision.commands import Command
@@ -74,7 +73,7 @@ def prepare(home: Home, folder: JobFolder, job: Job, plan: Plan) -> Plan:
         command = worker.wrap(
             Command(worker.installer(job.spec.requirements, result), folder.environment()), result.parent
         )
-        _run(command, result.parent, "The job's requirements could not be installed")
+        run_tool(command.argv, result.parent, command.environment, "The job's requirements could not be installed:")
     # In a container the supervisor looks the environment up again, and finds it in the cache.
     return plan if job.spec.worker_image else replace(plan, python=result.read_text().strip())
 
@@ -100,25 +99,7 @@ def _fetch_image(home: Home, job: Job) -> Path:
     with ProcessLock(image.with_suffix(".lock")):
         if not image.exists():
             partial = image.with_suffix(".partial")
-            command = Command([str(job.container_runtime), "build", "--force", str(partial), source], dict(os.environ))
-            _run(command, Path.cwd(), f"The image {source} could not be fetched")
+            argv = [str(job.container_runtime), "build", "--force", str(partial), source]
+            run_tool(argv, Path.cwd(), os.environ, f"The image {source} could not be fetched:")
             partial.replace(image)
     return image
-
-
-def _run(command: Command, folder: Path, failure: str) -> None:
-    lines = []
-    with subprocess.Popen(
-        command.argv,
-        env=command.environment,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    ) as process:
-        for line in process.stdout or ():
-            sys.stderr.write(line)
-            lines.append(line)
-    if process.returncode:
-        raise CumulusError(f"{failure}: {''.join(lines[-5:]).strip()}")
