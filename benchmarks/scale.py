@@ -12,12 +12,15 @@ import statistics
 import time
 from collections.abc import Callable
 
+import psutil
+
 from benchmarks.scratch import scratch_home, wait_for, write_script
 from cumulus.run_folder import RunFolder
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import EventLog
 from cumulus.tracking.shipper import ship
+from cumulus.units import MIB
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.daemon import Daemon
 from cumulus_scheduler.backends.local.queue import Queue
@@ -27,10 +30,11 @@ _ARRAYS = 20
 _METRICS_PER_STEP = 5
 
 
-def timed(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
+def timed(name: str, action: Callable[[], object]) -> dict[str, float]:
+    """A busy disk or machine stretches the time that passes, and leaves the CPU time nearly as it is."""
+    began, cpu = time.perf_counter(), time.process_time()
     action()
-    return time.perf_counter() - began
+    return {f"{name}_s": time.perf_counter() - began, f"{name}_cpu_s": time.process_time() - cpu}
 
 
 def queued_jobs(count: int) -> dict[str, float]:
@@ -41,13 +45,15 @@ def queued_jobs(count: int) -> dict[str, float]:
         blocker = client.submit(script, gpu_count=8, launch_ranks=False, priority=10).job_id
         wait_for(lambda: client.get_status(blocker) == "running")
         options = [{"array": count // _ARRAYS, "vram_gb": 2 + 3 * n, "priority": 1 + n % 9} for n in range(_ARRAYS)]
-        figures = {"submit_s": timed(lambda: [client.submit(script, **array) for array in options])}  # type: ignore[arg-type]
-        figures["list_s"] = timed(client.list_jobs)
+        figures = timed("submit", lambda: [client.submit(script, **array) for array in options])  # type: ignore[arg-type]
+        figures |= timed("list", client.list_jobs)
         DaemonControl(home).stop()
         with Queue(home) as queue:
             daemon = Daemon(home, queue)
-            figures["first_pass_s"] = timed(daemon.run_pass)
-            figures["pass_s"] = statistics.median(timed(daemon.run_pass) for _ in range(9))
+            figures |= timed("first_pass", daemon.run_pass)
+            passes = [timed("pass", daemon.run_pass) for _ in range(9)]
+            figures |= {name: statistics.median(each[name] for each in passes) for name in passes[0]}
+            figures["slowest_pass_cpu_s"] = max(each["pass_cpu_s"] for each in passes)
     return figures
 
 
@@ -64,7 +70,10 @@ def metric_points(count: int) -> dict[str, float]:
             for step in steps:
                 log.metrics(values, step)
 
-        return {"log_s": timed(train), "ship_s": timed(lambda: ship(home, folder))}
+        figures = timed("log", train)
+        written = psutil.Process().io_counters().write_chars
+        figures |= timed("ship", lambda: ship(home, folder))
+        return {**figures, "ship_written_mib": (psutil.Process().io_counters().write_chars - written) / MIB}
 
 
 CASES = {"jobs": (queued_jobs, 10_000), "metrics": (metric_points, 100_000)}

@@ -53,12 +53,16 @@ class Destination:
     def redact(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "[hidden]")
-        return _PASSWORD_IN_URL.sub(r"\1[hidden]", text)
+        return hide_passwords(text)
 
     def save_once(self, folder: RunFolder) -> None:
         """Later attempts keep the first one's destination, since half a run is of no use."""
         if not folder.destination.exists():
             write_record(folder.destination, asdict(self), FORMAT_VERSION)
+
+
+def hide_passwords(text: str) -> str:
+    return _PASSWORD_IN_URL.sub(r"\1[hidden]", text)
 
 
 def _absolute(uri: str) -> str:

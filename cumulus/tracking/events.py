@@ -14,6 +14,7 @@ from cumulus.run_folder import RunFolder
 from cumulus.vram.profile import Profile
 
 FORMAT_VERSION = 1
+_METRICS_LINE = encode_record({"kind": "metrics"}, FORMAT_VERSION).rstrip(b"}\n")
 
 Status = Literal["pending", "running", "preempted", "succeeded", "failed", "cancelled"]
 Cursor = dict[str, int]
@@ -74,10 +75,13 @@ class EventLog:
                 logger.warning("Cannot write to %s (%s), so MLflow will miss some events.", self._path, error)
 
 
-def read_events(folder: RunFolder, cursor: Cursor | None = None) -> Iterator[Event]:
-    """The events after `cursor`, in order of time. The cursor moves past each one as it is yielded."""
+def read_events(folder: RunFolder, cursor: Cursor | None = None, *, metrics: bool = True) -> Iterator[Event]:
+    """The events after `cursor`, in order of time. The cursor moves past each one as it is yielded.
+
+    Metrics are nearly all of a long log. Those who do without them are spared parsing them.
+    """
     cursor = {} if cursor is None else cursor
-    files = [_read_file(path, cursor.get(path.name, 0)) for path in sorted(folder.events.glob("*.jsonl"))]
+    files = [_read_file(path, cursor.get(path.name, 0), metrics) for path in sorted(folder.events.glob("*.jsonl"))]
     for event, name, offset in heapq.merge(*files, key=lambda entry: entry[0].time):
         cursor[name] = offset
         yield event
@@ -85,11 +89,12 @@ def read_events(folder: RunFolder, cursor: Cursor | None = None) -> Iterator[Eve
 
 def read_profiles(folder: RunFolder) -> list[Profile]:
     """The last word of each rank of each attempt."""
-    found = [Profile.from_dict(event.fields["profile"]) for event in read_events(folder) if event.kind == "profile"]
+    events = read_events(folder, metrics=False)
+    found = [Profile.from_dict(event.fields["profile"]) for event in events if event.kind == "profile"]
     return list({profile.id: profile for profile in found}.values())
 
 
-def _read_file(path: Path, offset: int) -> Iterator[tuple[Event, str, int]]:
+def _read_file(path: Path, offset: int, metrics: bool) -> Iterator[tuple[Event, str, int]]:
     # In blocks, closing the file in between: a job that ran for many attempts has more files than may be open at once.
     while True:
         with path.open("rb") as stream:
@@ -101,6 +106,8 @@ def _read_file(path: Path, offset: int) -> Iterator[tuple[Event, str, int]]:
             if not line.endswith(b"\n"):
                 return  # Still being written.
             offset += len(line)
+            if not metrics and line.startswith(_METRICS_LINE):
+                continue
             try:
                 fields = decode_record(line, FORMAT_VERSION, path)
                 event = Event(fields.pop("kind"), fields.pop("time"), fields.pop("attempt"), fields)

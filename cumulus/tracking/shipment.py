@@ -5,24 +5,23 @@ import hashlib
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from cumulus.files import PARTIAL_SUFFIX, read_as, write_record
+from cumulus.files import PARTIAL_SUFFIX
 from cumulus.home import Home
 from cumulus.run_folder import RunFolder
 from cumulus.tracking.description import MOST_MOMENTS, describe, moment
 from cumulus.tracking.destination import Destination
-from cumulus.tracking.events import Cursor, Event, read_events
+from cumulus.tracking.events import Event, read_events
 from cumulus.tracking.mlflow_store import experiment_id
+from cumulus.tracking.progress import Progress, take_new_mark
 from cumulus.tracking.vram_plot import draw_vram_timeline
 from cumulus.units import GIB, MIB
 
-FORMAT_VERSION = 1
 RUN_TAG = "cumulus.run_id"
 LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
 """Scripts keep whole checkpoints in their artifacts folder, and MLflow would hold a second copy of each."""
@@ -42,45 +41,12 @@ _MLFLOW_STATUS = {
 }
 
 
-@dataclass
-class _Progress:
-    """Saved after each batch. A batch that is sent twice does no harm: MLflow ignores a point that it has."""
-
-    mlflow_run_id: str | None = None
-    cursor: Cursor = field(default_factory=dict)
-    params: dict[str, str] = field(default_factory=dict)
-    """A digest of each value sent."""
-    last_steps: dict[str, list[int]] = field(default_factory=dict)
-    """For each metric, the attempt and step of its last point."""
-    peaks: dict[str, float] = field(default_factory=dict)
-    """The predicted and the measured VRAM."""
-    moments: list[str] = field(default_factory=list)
-    files: dict[str, list[int]] = field(default_factory=dict)
-    """The size and modification time of each file sent."""
-    announced: list[str] = field(default_factory=list)
-    files_due: bool = False
-    plot_due: bool = False
-
-
-def has_news(folder: RunFolder) -> bool:
-    progress = _load_progress(folder)
-    return progress.files_due or bool(progress.announced) or any(read_events(folder, progress.cursor))
-
-
-def mlflow_run_id(folder: RunFolder) -> str | None:
-    return _load_progress(folder).mlflow_run_id
-
-
-def _load_progress(folder: RunFolder) -> _Progress:
-    return read_as(_Progress, folder.shipped, FORMAT_VERSION) or _Progress()
-
-
 class Shipment:
     """One pass. If it fails part-way, the next begins at the last batch that arrived."""
 
     def __init__(self, client: MlflowClient, home: Home, folder: RunFolder, destination: Destination) -> None:
         self._client, self._home, self._folder, self._destination = client, home, folder, destination
-        self._progress = _load_progress(folder)
+        self._progress = Progress.load(folder)
         self._metrics: list[Metric] = []
         self._params: dict[str, str] = {}
         self._tags: dict[str, str] = {}
@@ -102,7 +68,8 @@ class Shipment:
         if self._progress.mlflow_run_id is None:
             experiment = experiment_id(self._client, self._home, self._destination.experiment)
             # It exists already if we were killed after making it, or if the run began on another machine.
-            found = self._client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{self._folder.run_id}'", max_results=1)
+            ours = f"tags.`{RUN_TAG}` = '{self._folder.run_id}'"
+            found = None if take_new_mark(self._folder) else self._client.search_runs([experiment], ours, max_results=1)
             first = next(read_events(self._folder), None)
             run = (found[0] if found else None) or self._client.create_run(
                 experiment,
@@ -112,7 +79,7 @@ class Shipment:
             )
             self._progress.params = {key: _digest(value) for key, value in run.data.params.items()}
             self._progress.mlflow_run_id = run.info.run_id
-            self._save_progress()
+            self._progress.save(self._folder)
         return str(self._progress.mlflow_run_id)
 
     def _take(self, event: Event) -> None:
@@ -187,7 +154,7 @@ class Shipment:
             else:
                 self._client.set_terminated(self._run_id, status, _milliseconds(event))
             self._new_status = None
-        self._save_progress()
+        self._progress.save(self._folder)
 
     def _send_files(self) -> None:
         artifacts = self._folder.artifacts
@@ -229,9 +196,6 @@ class Shipment:
         """MLflow treats keys as paths, and allows few characters in them."""
         parts = re.sub(r"[^\w ./:-]", "_", self._text(name))[:_LONGEST_KEY].split("/")
         return "/".join(re.sub(r"^\.\.?|^$", "_", part) for part in parts)[:_LONGEST_KEY].rstrip("/")
-
-    def _save_progress(self) -> None:
-        write_record(self._folder.shipped, asdict(self._progress), FORMAT_VERSION)
 
 
 def _files_under(path: Path) -> list[Path]:

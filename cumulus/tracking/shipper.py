@@ -1,4 +1,4 @@
-"""The background process that serves the outbox, and `cumulus sync`, which does the same once for every run."""
+"""The background process that serves the outbox."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ from cumulus.run_folder import RunFolder
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.destination import ACCESS_PREFIXES, Destination
 from cumulus.tracking.outbox import follower_lock, outbox, shipper_lock, starting_lock
+from cumulus.tracking.progress import has_news
 
 _PASS_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 120.0
@@ -26,7 +27,7 @@ logger = logging.getLogger("cumulus")
 def ship(home: Home, folder: RunFolder) -> bool:
     """Send what MLflow lacks of this run. Returns whether there was anything."""
     mlflow_store.configure()
-    from cumulus.tracking.shipment import Shipment, has_news
+    from cumulus.tracking.shipment import Shipment
 
     if (destination := Destination.load(folder)) is None:
         return False

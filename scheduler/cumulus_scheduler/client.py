@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 from cumulus.errors import InputError
 from cumulus.files import expand_home
 from cumulus.home import Home
-from cumulus.units import parse_duration
 from cumulus_scheduler.backends import open_backend
 from cumulus_scheduler.jobs import JobFolder, UnknownJobError
 from cumulus_scheduler.reports import JobReport, JobStatus, NodeReport
@@ -24,8 +22,6 @@ from cumulus_scheduler.validation import validate
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_LONGEST_SUBMIT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -183,24 +179,15 @@ class CumulusClient:
         checked = validate(JobSpec, {"script": "", "priority": priority}, "option").priority
         self._backend.set_priority(self._unfinished_ids(job_id), checked)
 
-    def clean(self, older_than: str | float = "30d", *, dry_run: bool = False) -> list[str]:
+    def clean(self, older_than: str | float = "30d", *, dry_run: bool = False, force: bool = False) -> list[str]:
         """Delete the folders of jobs that ended that long ago, and return their ids. An array goes only as a whole.
 
+        What MLflow lacks of them is sent first. If that fails the job stays, with a warning. `force` skips this.
         MLflow, the profile history and `storage` keep what they have.
         """
-        cutoff = time.time() - (0 if older_than in (0, "0") else parse_duration("older_than", older_than))
-        reports = self.list_jobs()
-        kept = {report.array_id or report.job_id for report in reports if (report.ended_at or cutoff + 1) > cutoff}
-        job_ids = [report.job_id for report in reports if (report.array_id or report.job_id) not in kept]
-        known = {report.job_id for report in reports}
-        # A submit that was killed leaves folders that no queue knows. One that is under way does so for a moment.
-        stale = min(cutoff, time.time() - _LONGEST_SUBMIT_SECONDS)
-        job_ids += [f.run_id for f in JobFolder.all(self.home) if f.run_id not in known and f.is_abandoned(stale)]
-        if not dry_run:
-            for job_id in job_ids:
-                shutil.rmtree(self.folder(job_id).path, ignore_errors=True)
-            self._backend.forget(job_ids)
-        return job_ids
+        from cumulus_scheduler.cleaning import clean, cutoff_for
+
+        return clean(self.home, self._backend, cutoff_for(older_than), dry_run=dry_run, force=force)
 
     def list_nodes(self) -> list[NodeReport]:
         return self._backend.nodes()

@@ -18,6 +18,7 @@ from cumulus.units import GIB, format_size
 from cumulus.vram.nvml import NoDriverError, read_gpus
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.bundling.images import NoRuntimeError, find_runtime
+from cumulus_scheduler.cleaning import standalone_notice
 from cumulus_scheduler.client import CumulusClient
 from cumulus_scheduler.settings import Settings
 
@@ -63,9 +64,10 @@ def _home() -> tuple[State, str]:
     root = Home.locate().create().root
     if not os.access(root, os.W_OK):
         return "broken", f"{root} cannot be written. Set CUMULUS_HOME to a folder that can."
+    notice = f" {text}" if (text := standalone_notice(Home.locate())) else ""
     if (free := shutil.disk_usage(root).free) < GIB:
-        return "broken", f"{root} has only {format_size(free)} free. `cumulus clean` deletes old jobs."
-    return "ok", f"{root}, with {format_size(free)} free"
+        return "broken", f"{root} has only {format_size(free)} free. `cumulus clean` deletes old jobs.{notice}"
+    return "ok", f"{root}, with {format_size(free)} free.{notice}"
 
 
 def _settings() -> tuple[State, str]:

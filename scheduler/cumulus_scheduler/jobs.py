@@ -107,7 +107,8 @@ class JobFolder(RunFolder):
 
     def save(self, job: Job, environment: Mapping[str, str]) -> None:
         write_record(self.path / "environment.json", {"variables": dict(environment)}, FORMAT_VERSION)
-        write_record(self.path / "job.json", asdict(job), FORMAT_VERSION)
+        record = {**vars(job), "spec": vars(job.spec), "request": asdict(job.request)}
+        write_record(self.path / "job.json", record, FORMAT_VERSION)
 
     def job(self) -> Job:
         return self._read("job.json", _job)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from cumulus.files import expand_home
 from cumulus.home import Home
 from cumulus.processes import outside_job
 from cumulus.tracking.destination import Destination
+from cumulus.tracking.progress import mark_as_new
 from cumulus.units import GIB, parse_size
 from cumulus_scheduler.bundling.code import Bundle, collect, find_script
 from cumulus_scheduler.bundling.images import choose_runtime, resolve_mounts
@@ -96,12 +97,13 @@ class Submission:
         """Write the job folders. They are removed again if the block, which queues them, fails."""
         folders = [JobFolder.of(home.create(), job.job_id) for job in self.jobs]
         folders[0].path.mkdir(mode=0o700, parents=True)
+        inherited = {**outside_job(), "CUMULUS_HOME": str(home.root)}
         try:
             folders[0].submitting.touch()
             self.bundle.copy_to(folders[0].code)
             # Nearly all of the time goes into syncing, and a filesystem does many syncs at the price of one.
             with ThreadPoolExecutor(_WRITERS) as writers:
-                list(writers.map(partial(self._write, home), self.jobs, folders))
+                list(writers.map(partial(self._write, inherited), self.jobs, folders))
             yield
         except Exception:
             # Not after Ctrl-C, which may come when the jobs are already queued. `cumulus clean` removes strays.
@@ -110,16 +112,17 @@ class Submission:
             raise
         folders[0].submitting.unlink(missing_ok=True)
 
-    def _write(self, home: Home, job: Job, folder: JobFolder) -> None:
+    def _write(self, inherited: dict[str, str], job: Job, folder: JobFolder) -> None:
         folder.path.mkdir(mode=0o700, exist_ok=True)
         swept = {name: value for name, value in job.sweep_point.items() if not name.startswith("-")}
-        environment = {**outside_job(), "CUMULUS_HOME": str(home.root), **self.env, **swept}
+        environment = {**inherited, **self.env, **swept}
         folder.save(job, environment)
         destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
         destination.save_once(folder)
+        mark_as_new(folder)
 
         events = folder.event_log(strict=True)
-        chosen = {name: value for name, value in asdict(job.spec).items() if value not in (None, [], {})}
+        chosen = {name: value for name, value in vars(job.spec).items() if value not in (None, [], {})}
         for group in ("model_architecture", "training_config"):
             chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
         params = {f"job.{name}": value for name, value in chosen.items()}

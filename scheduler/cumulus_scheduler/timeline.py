@@ -18,7 +18,7 @@ class Moment:
 def read_timeline(folder: RunFolder, cursor: Cursor | None = None) -> list[Moment]:
     return [
         Moment(event.time, event.attempt, event.fields.get("status"), event.fields["message"])
-        for event in read_events(folder, cursor)
+        for event in read_events(folder, cursor, metrics=False)
         if event.kind in ("status", "note")
     ]
 

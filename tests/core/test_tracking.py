@@ -13,6 +13,7 @@ from cumulus.run_folder import RunFolder
 from cumulus.tracking import outbox
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import EventLog, read_events
+from cumulus.tracking.progress import mark_as_new
 from cumulus.tracking.shipper import ship
 from cumulus.units import GIB
 from cumulus.vram.profile import Profile
@@ -67,6 +68,7 @@ def test_attempts_make_one_run_whose_curve_repeats_no_step(home, folder):
 
 
 def test_a_shipper_killed_before_it_noted_its_progress_doubles_nothing(home, folder):
+    mark_as_new(folder)
     EventLog(folder).metrics({"loss": 1.0}, 1)
     EventLog(folder).params({"rate": 0.1})
     ship(home, folder)

@@ -11,7 +11,7 @@ import pytest
 from cumulus.attempt import Attempt
 from cumulus.errors import NewerFormatError
 from cumulus.tracking.destination import Destination
-from cumulus.tracking.shipment import has_news, mlflow_run_id
+from cumulus.tracking.progress import Progress, has_news
 from cumulus.units import GIB
 from cumulus_scheduler.backends.local.reservations import Reservations
 from cumulus_scheduler.supervision.records import AttemptFiles
@@ -48,7 +48,7 @@ def test_a_finished_job_opens_whole(cluster, jobs):
     assert [moment.status for moment in read_timeline(folder)] == ["pending", "running", "succeeded"]
     assert folder.job().estimate["required_bytes"] == report.vram_bytes
     assert (folder.environment()["NOTE"], Destination.load(folder).secrets) == ("an example", ["an example"])
-    assert len(mlflow_run_id(folder)) == 32
+    assert len(Progress.load(folder).mlflow_run_id) == 32
     assert not has_news(folder)
 
 

@@ -162,7 +162,7 @@ def test_clean_deletes_what_ended_long_enough_ago_and_what_a_killed_submit_left(
     subprocess.run(["touch", "-d", "2 days ago", stray], check=True)
 
     assert cluster.client.clean("3d") == []
-    assert cluster.client.clean(0, dry_run=True) == cluster.client.clean(0) == [ended, stray.name]
+    assert cluster.client.clean(0, dry_run=True) == cluster.client.clean(0, force=True) == [ended, stray.name]
     assert {path.name for path in cluster.home.jobs.iterdir()} == {running, under_way.name}
     assert [job.job_id for job in cluster.client.list_jobs()] == [running]
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -67,6 +68,18 @@ def test_whatever_submit_reads_without_typer_typer_reads_alike(monkeypatch):
     for words, values in plain:
         assert CliRunner().invoke(app, ["submit", *words]).exit_code == 0, words
         assert given(calls.pop()) == given({"dry_run": False, "json": False, **values}), words
+
+
+def test_the_checkpoints_of_standalone_runs_are_listed_and_go_only_when_asked_for(cluster):
+    source = "from cumulus import CumulusJob\nwith CumulusJob() as job:\n    job.state = {'epoch': 3}"
+    subprocess.run([sys.executable, cluster.script(source)], check=True)
+
+    assert "see `cumulus runs`" in cluster.command("clean", "--older-than", 0).stdout
+    assert re.search(r"train +finished .*\n.* in all\. .* frees", cluster.command("runs").stdout)
+    assert cluster.json("clean", "--runs") == []
+    (deleted,) = cluster.json("clean", "--runs", "--older-than", 0)
+    assert deleted["spent_bytes"] > 0
+    assert cluster.json("runs") == []
 
 
 def test_wait_tells_failure_from_timeout(cluster):

@@ -1,3 +1,5 @@
+import socket
+
 from mlflow_runs import artifact_text, prepare_database, runs
 from waiting import until
 
@@ -38,3 +40,19 @@ def test_an_evicted_job_is_one_run_that_arrives_by_itself_without_its_secrets(cl
     holders = {path.relative_to(cluster.home.root) for path in files if b"hf_very_secret" in path.read_bytes()}
     private = ("environment.json", "destination.json", "logs/rank-0.log")
     assert set(map(str, holders)) == {f"jobs/{job_id}/{name}" for name in private}
+
+
+def test_clean_ships_a_job_before_it_deletes_it_and_keeps_an_array_that_it_cannot_ship(cluster, caplog):
+    prepare_database(cluster.home)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = {"MLFLOW_TRACKING_URI": f"http://ada:hunter2@127.0.0.1:{closed.getsockname()[1]}"}
+        unshipped, stuck = cluster.run("print('last words')"), cluster.run("", env=dead, array=2)
+
+        assert cluster.client.clean(0) == [unshipped]
+
+    (run,) = runs(cluster.home)[1]
+    assert (run.info.status, artifact_text(run, "logs/rank-0.log")) == ("FINISHED", "last words\n")
+    assert f"Keeping job {stuck}_0 and 1 more" in caplog.text
+    assert "hunter2" not in caplog.text
+    assert cluster.client.clean(0, force=True) == [f"{stuck}_0", f"{stuck}_1"]

@@ -43,17 +43,3 @@ def release(job_id: JobId) -> None:
 def priority(job_id: JobId, priority: Annotated[int, typer.Argument(help="From 1 to 10.")]) -> None:
     """Change a job's priority."""
     client().set_priority(job_id, priority)
-
-
-@app.command()
-def clean(
-    older_than: Annotated[str, typer.Option(help="How long ago they must have ended, such as 12h; 0 is all.")] = "30d",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and delete nothing.")] = False,
-    json: JsonFlag = False,
-) -> None:
-    """Delete old jobs with their results, logs and checkpoints. MLflow and the profile history keep theirs."""
-    job_ids = client().clean(older_than, dry_run=dry_run)
-    if json:
-        print_json(job_ids)
-    else:
-        print("\n".join([*job_ids, f"{'Would delete' if dry_run else 'Deleted'} {len(job_ids)} jobs."]))

@@ -53,16 +53,11 @@ def ui(
 def sync(json: JsonFlag = False) -> None:
     """Send MLflow whatever it lacks of any job or run, and wait until it has. Exits with 1 if some could not be."""
     from cumulus.run_folder import RunFolder
-    from cumulus.tracking.shipper import ship
+    from cumulus.tracking.backlog import ship_all
 
     home = Home.locate()
-    shipped, failed = [], {}
-    for path in sorted([*home.jobs.glob("*/"), *home.runs.glob("*/")]):
-        try:
-            if path.is_dir() and ship(home, RunFolder(path)):
-                shipped.append(path.name)
-        except Exception as error:  # MLflow and its stores raise many kinds, and none may stop the other runs.
-            failed[path.name] = str(error)
+    paths = sorted(path for path in [*home.jobs.glob("*"), *home.runs.glob("*")] if path.is_dir())
+    shipped, failed = ship_all(home, map(RunFolder, paths))
     if json:
         print_json({"shipped": shipped, "failed": failed})
     else:

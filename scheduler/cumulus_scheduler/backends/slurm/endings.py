@@ -102,5 +102,6 @@ def _ended_at(files: AttemptFiles) -> float:
 
 
 def _has_saved(ledger: Ledger, attempt: int) -> bool:
-    notes = (event for event in read_events(ledger.folder) if event.kind == "note" and event.attempt == attempt)
+    events = read_events(ledger.folder, metrics=False)
+    notes = (event for event in events if event.kind == "note" and event.attempt == attempt)
     return any(note.fields["message"].startswith("saved") for note in notes)
