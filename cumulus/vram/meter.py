@@ -92,12 +92,9 @@ class Meter:
             "reserved_bytes": cuda.max_memory_reserved(device),
             "device_bytes": None,
         }
-        if (in_use := _process_bytes(f"GPU-{properties.uuid}")) is not None:
+        if (outside := _bytes_outside_allocator(cuda, device, f"GPU-{properties.uuid}")) is not None:
             # Beside the allocator's segments a process holds its context, so a peak between samples is not missed.
-            outside_allocator = max(0, in_use - cuda.memory_reserved(device))
-            readings["device_bytes"] = (
-                max(readings["reserved_bytes"], self._peaks.get("reserved_bytes", 0)) + outside_allocator
-            )
+            readings["device_bytes"] = max(readings["reserved_bytes"], self._peaks.get("reserved_bytes", 0)) + outside
         self.observe_peaks(readings)
         is_news = self._peaks.get("reserved_bytes", 0) > self._concluded_bytes
         if not (is_news or self._details.get("oom") or self._details.get("workload")):
@@ -111,9 +108,13 @@ class Meter:
             run_id=self._attempt.run_id,
             attempt=self._attempt.number,
             versions={name: str(sys.modules[name].__version__) for name in _LIBRARIES if _has_version(name)},
-            allocator_settings=os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF"),
+            allocator_settings=allocator_settings(),
             **fields,
         )
+
+
+def allocator_settings() -> str | None:
+    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")
 
 
 def _new_details() -> dict[str, Any]:
@@ -129,6 +130,13 @@ def _add_to_history(profile: Profile) -> None:
 
 def _has_version(module: str) -> bool:
     return hasattr(sys.modules.get(module), "__version__")
+
+
+def _bytes_outside_allocator(cuda: Any, device: int, gpu_uuid: str) -> int | None:
+    # Training goes on while NVML is asked. Cache that it gave back meanwhile would pass for context, and for good.
+    before = cuda.memory_reserved(device)
+    in_use = _process_bytes(gpu_uuid)
+    return None if in_use is None else max(0, in_use - max(before, int(cuda.memory_reserved(device))))
 
 
 def _process_bytes(gpu_uuid: str) -> int | None:

@@ -43,6 +43,8 @@ def _library() -> Iterator[Any]:
         import pynvml
     except ImportError:
         raise NoDriverError("The nvidia-ml-py package is not installed.") from None
+    if not hasattr(pynvml, "nvmlMemory_v2"):  # Other people's images often have an early fork under this name.
+        raise NoDriverError("The pynvml module is too old. Install nvidia-ml-py in its place.")
     try:
         pynvml.nvmlInit()
         try:

@@ -21,6 +21,13 @@ def test_a_size_that_the_driver_hides_stays_unknown(driver):
     assert (gpu.used_bytes, gpu.process_bytes) == (3 * GIB, {program.pid: None})
 
 
+def test_an_early_fork_of_the_bindings_is_named(monkeypatch):
+    monkeypatch.delattr("pynvml.nvmlMemory_v2")
+
+    with pytest.raises(NoDriverError, match="too old"):
+        read_gpus()
+
+
 def test_a_lost_gpu_does_not_hide_the_others(driver):
     driver.plug(24, 24)
     driver.lose(0)

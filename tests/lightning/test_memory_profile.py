@@ -134,6 +134,16 @@ def test_what_nvml_does_not_know_stays_unknown(runs, gpu):
     assert [(item.allocated_bytes, item.device_bytes) for item in History().profiles()] == [(GIB, None)]
 
 
+def test_cache_that_is_given_back_while_nvml_answers_does_not_pass_for_context(runs, gpu, monkeypatch):
+    def read_then_empty_cache():
+        readings, gpu.peak = gpu.read(), 0
+        return readings
+
+    monkeypatch.setattr(meter, "read_gpus", read_then_empty_cache)
+    assert runs.execute(hungry(gpu)) == 0
+    assert History().profiles()[0].device_bytes == GIB + CACHE + CONTEXT
+
+
 def test_running_out_of_memory_is_a_lower_bound_and_a_preemption_is_incomplete(runs, gpu):
     with pytest.raises(RuntimeError, match="out of memory"):
         runs.execute(hungry(gpu), stop_at="train 0 1", SIGNAL="raise", MESSAGE="CUDA out of memory.")
