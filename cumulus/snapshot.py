@@ -19,50 +19,53 @@ def snapshot(value: Any, name: str = "state", buffers: dict[str, Any] | None = N
 
     `buffers` keeps the copied tensors for the next call, which overwrites them instead of allocating more.
     """
-    torch = sys.modules.get("torch")
-    tensors: dict[tuple[Any, ...], Any] = {}
+    return _Copier(buffers).copy(value, name)
 
-    spare = dict(buffers or {})
-    kept = {} if buffers is None else buffers
-    kept.clear()
 
-    def copy_tensor(tensor: Any, path: str) -> Any:
-        is_plain = type(tensor) in (torch and torch.Tensor, torch and torch.nn.Parameter)
-        if tensor.is_sparse or tensor.is_quantized or not (is_plain or hasattr(tensor, "to_local")):
+class _Copier:
+    def __init__(self, buffers: dict[str, Any] | None) -> None:
+        self._torch: Any = sys.modules.get("torch")
+        self._reuses = buffers is not None
+        self._spare = dict(buffers or {})
+        self._kept = {} if buffers is None else buffers
+        self._kept.clear()
+        self._by_view: dict[tuple[Any, ...], Any] = {}
+
+    def copy(self, item: Any, path: str) -> Any:
+        if type(item) in _IMMUTABLE:
+            return item
+        if self._torch is not None and isinstance(item, self._torch.Tensor):
+            return self._copy_tensor(item, path)
+        if type(item) in (list, tuple):
+            return type(item)(self.copy(part, f"{path}[{index}]") for index, part in enumerate(item))
+        if not isinstance(item, dict):
+            return _round_trip(item, path)
+        # A shallow copy keeps the class, and the module versions that a state dict carries as an attribute.
+        copied = copy.copy(item)
+        if type(item) is not dict:
+            copied.clear()
+            copied = _round_trip(copied, path)
+        for key, part in item.items():
+            copied[key] = self.copy(part, f"{path}[{key!r}]")
+        return copied
+
+    def _copy_tensor(self, tensor: Any, path: str) -> Any:
+        is_plain = type(tensor) in (self._torch.Tensor, self._torch.nn.Parameter)
+        if tensor.layout != self._torch.strided or tensor.is_quantized or not (is_plain or hasattr(tensor, "to_local")):
             return tensor.detach().to("cpu", copy=True)
         # Tied weights appear in a state dict as several views of the same memory.
         local = _local(tensor)
         view = (local.device, local.data_ptr(), local.dtype, local.shape, local.stride(), tensor.shape)
-        if view not in tensors:
-            buffer = spare.pop(path, None)
+        if view not in self._by_view:
+            buffer = self._spare.pop(path, None)
             if buffer is not None and (buffer.dtype, buffer.shape) == (tensor.dtype, tensor.shape):
                 _local(buffer).copy_(local)
-            elif buffers is not None and is_plain and tensor.nbytes >= _HUGE_PAGE_BYTES and sys.platform == "linux":
-                buffer = _lasting_buffer(torch, tensor).copy_(local)
+            elif self._reuses and is_plain and tensor.nbytes >= _HUGE_PAGE_BYTES and sys.platform == "linux":
+                buffer = _lasting_buffer(self._torch, tensor).copy_(local)
             else:
                 buffer = tensor.detach().to("cpu", copy=True)
-            tensors[view] = kept[path] = buffer
-        return tensors[view]
-
-    def walk(item: Any, path: str) -> Any:
-        if type(item) in _IMMUTABLE:
-            return item
-        if torch is not None and isinstance(item, torch.Tensor):
-            return copy_tensor(item, path)
-        if type(item) in (list, tuple):
-            return type(item)(walk(part, f"{path}[{index}]") for index, part in enumerate(item))
-        if isinstance(item, dict):
-            # A shallow copy keeps the class, and the module versions that a state dict carries as an attribute.
-            copied = copy.copy(item)
-            if type(item) is not dict:
-                copied.clear()
-                copied = _round_trip(copied, path)
-            for key, part in item.items():
-                copied[key] = walk(part, f"{path}[{key!r}]")
-            return copied
-        return _round_trip(item, path)
-
-    return walk(value, name)
+            self._by_view[view] = self._kept[path] = buffer
+        return self._by_view[view]
 
 
 def _lasting_buffer(torch: Any, like: Any) -> Any:
@@ -97,12 +100,18 @@ def serializer() -> str:
 
 
 def dump(value: Any, stream: IO[bytes], serializer: str) -> None:
-    if serializer == "torch":
-        import torch
-
-        torch.save(value, stream)
-    else:
+    if serializer != "torch":
         pickle.dump(value, stream)
+        return
+    import torch
+
+    try:
+        torch.save(value, stream)
+    except RuntimeError as error:
+        # After a failed write torch still tries to finish its archive, and reports only that this failed too.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def load(stream: IO[bytes], serializer: str) -> Any:

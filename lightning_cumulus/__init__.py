@@ -6,9 +6,9 @@ from lightning_cumulus.adapter import intercept_cluster_detection
 from lightning_cumulus.callback import CumulusCallback
 from lightning_cumulus.checkpoints.export import consolidate, load_weights
 from lightning_cumulus.checkpoints.io import CumulusCheckpointIO
-from lightning_cumulus.environment import cluster_environment
-from lightning_cumulus.sharded import CumulusShardedStrategy
-from lightning_cumulus.strategy import CumulusStrategy
+from lightning_cumulus.strategies.ddp import CumulusStrategy
+from lightning_cumulus.strategies.environment import cluster_environment
+from lightning_cumulus.strategies.sharded import CumulusShardedStrategy
 
 __all__ = [
     "CumulusCallback",

@@ -22,11 +22,11 @@ from lightning_cumulus.checkpoints.writer import Draft, Writer
 from lightning_cumulus.data.randomness import Generators
 from lightning_cumulus.memory.watch import MemoryWatch, watch_memory
 from lightning_cumulus.options import Options
-from lightning_cumulus.progress import Progress, Stage
 from lightning_cumulus.ranks import Ranks
 from lightning_cumulus.run import Run, starts_from_same_place
 from lightning_cumulus.saving import Saving
 from lightning_cumulus.signals import StopFlag
+from lightning_cumulus.state.progress import Progress, Stage
 from lightning_cumulus.tracking import Tracker
 
 logger = logging.getLogger("cumulus")
@@ -48,7 +48,7 @@ class Fit:
         self._internals, self._trainer, self._options, self._flag = internals, internals.trainer, options, flag
         self._script, self._trusts_ckpt_path = script, weights_only is False
         self._ckpt_path = _normalised(ckpt_path)
-        self.ranks = Ranks(self._trainer.world_size)
+        self.ranks = Ranks(self._trainer.world_size, internals.collective_timeout())
         self._layout: SingleFile = getattr(self._trainer.strategy, "checkpoint_layout", SingleFile)(self.ranks)
         self._unplaced = [callback for callback in internals.model_checkpoints() if callback.dirpath is None]
         self._progress = Progress(internals, self.ranks, options, flag)
@@ -57,9 +57,11 @@ class Fit:
         self._loaded: dict[str, Any] = {}
         self._rank_state: dict[str, Any] | None = None
         self._where = self._model_layout = ""
-        self._has_trained = False
+        self._has_trained = self._is_restoring = False
         self.saving: Saving | None = None
         self.memory: MemoryWatch | None = None
+        self._module_name = type(self._trainer.lightning_module).__qualname__
+        self._identity = identity.describe(self._trainer, internals.given_loaders())
         self._open()
         if self._tracker is not None:
             self._tracker.reattach_loggers()
@@ -82,6 +84,13 @@ class Fit:
             self._tracker.pause_loggers()
 
     def fail(self, error: BaseException) -> None:
+        if self._is_restoring and self.ranks.is_first and isinstance(error, Exception):
+            logger.error(
+                "Could not resume from %s. The script must build the model and the optimizers as they were when that "
+                "was saved; `on_load_checkpoint` can add what training had added.%s",
+                self._where,
+                self._how_to_start_afresh(),
+            )
         if self.saving is not None:
             with suppress(Exception):  # The error at hand is the one to report.
                 self.saving.writer.close()
@@ -125,9 +134,6 @@ class Fit:
             self._run = Run(self._options, self._script, label, self._identity, continues)
             return self._run.opened
 
-        if not self._model_layout:
-            self._module_name = type(self._trainer.lightning_module).__qualname__
-            self._identity = identity.describe(self._trainer, self._internals.given_loaders())
         with Generators().preserved():
             self.opened = self.ranks.from_first(open_run)
         self._progress.expect_resume(self.opened.newest is not None)
@@ -137,41 +143,46 @@ class Fit:
             self._tracker = Tracker(self._internals, self.opened.attempt, self.opened.store_name)
 
     def _choose_checkpoint(self, path: Any, load: Callable[[], dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
-        module = self._trainer.lightning_module
-        # Only now are the layers there that `setup` and `configure_model` build.
-        self._model_layout = self.ranks.from_first(lambda: identity.layout(module))
+        self._settle_run()
+        self.memory = watch_memory(self._trainer, self.opened.attempt, self.ranks.rank)
+        if self._tracker is not None:
+            self._tracker.remember_loggers()
+        if (newest := self.opened.newest) is None:
+            self._where, checkpoint = str(path), load()
+            self._accept(checkpoint, is_own=False, base=dict)
+        else:
+            self._where, self._is_restoring = (newest.location / MAIN_FILE).url, True
+            with Generators().preserved():
+                checkpoint = self._layout.read(newest)
+            self._accept(checkpoint, is_own=True, base=lambda: load()["state_dict"] if path else {})
+            self._keep_model_checkpoint_folders(checkpoint)
+            self._internals.restore_after_finders(self._where, self._loaded)
+        self._progress.expect_resume(self._rank_state is not None)
+        return (self._where if checkpoint else path), dict(checkpoint)
+
+    def _settle_run(self) -> None:
+        """Only now are the layers there that `setup` and `configure_model` build. Other ones mean another run."""
+        self._model_layout = self.ranks.from_first(lambda: identity.layout(self._trainer.lightning_module))
         newest = self.opened.newest
         if newest is not None and newest.metadata["layout"] != self._model_layout and not self.opened.is_scheduled:
             if self._run is not None:
                 self._run.close("preempted", "not resumed, since the model has changed")
             self._open()
-            newest = self.opened.newest
-        self.memory = watch_memory(self._trainer, self.opened.attempt, self.ranks.rank)
-        if self._tracker is not None:
-            self._tracker.remember_loggers()
-        if newest is None:
-            checkpoint = load()
-        else:
-            with Generators().preserved():
-                checkpoint = self._layout.read(newest)
-        self._where = str(path if newest is None else (newest.location / MAIN_FILE).url)
-        self._rank_state = self._progress.rank_state(
-            checkpoint, self._where, trusted=newest is not None or self._trusts_ckpt_path
-        )
-        if KEY in checkpoint:
-            saved = checkpoint[KEY] = {**checkpoint[KEY], "is_own": newest is not None}
-            if newest is None and saved["stage"] == "finished":
-                self._rank_state = None  # The script asks for more training, which Lightning begins by itself.
-            base = module.state_dict() if saved["left_out"] else {}
-            if saved["left_out"] and newest is not None and path:
-                base |= load()["state_dict"]
-            left_out.fill(checkpoint["state_dict"], saved["left_out"], base)
-            self._loaded = checkpoint
-        if newest is not None:
-            self._keep_model_checkpoint_folders(checkpoint)
-            self._internals.restore_after_finders(self._where, self._loaded)
-        self._progress.expect_resume(self._rank_state is not None)
-        return (self._where if checkpoint else path), dict(checkpoint)
+
+    def _accept(self, checkpoint: dict[str, Any], *, is_own: bool, base: Callable[[], dict[str, Any]]) -> None:
+        """Make a checkpoint of ours fit for Lightning. `base` gives the weights that the run had started from."""
+        if KEY not in checkpoint:
+            return
+        self._rank_state = self._progress.rank_state(checkpoint, self._where, trusted=is_own or self._trusts_ckpt_path)
+        saved = checkpoint[KEY] = {**checkpoint[KEY], "is_own": is_own}
+        if not is_own and saved["stage"] == "finished":
+            self._rank_state = None  # The script asks for more training, which Lightning begins by itself.
+        if saved["left_out"]:
+            weights = self._trainer.lightning_module.state_dict() | base()
+            left_out.fill(checkpoint["state_dict"], saved["left_out"], weights)
+        if self._rank_state is not None:
+            self._progress.prepare(checkpoint)
+        self._loaded = checkpoint
 
     def _keep_model_checkpoint_folders(self, checkpoint: dict[str, Any]) -> None:
         """A logger's new version moves the default folder, and `ModelCheckpoint` would then forget its best models."""
@@ -206,18 +217,24 @@ class Fit:
         state.clear()
         if self.opened.newest is not None:
             self.saving.is_saved_at(stage)
-        differences = self._progress.differences()
+        self._is_restoring = False
+        notices = self._progress.notices()
         if self.ranks.is_first:
-            place = f"epoch {self._trainer.current_epoch}, batch {self._internals.batches_done}"
-            place = "the end of this fit" if stage == "finished" else f"{place} (step {self._trainer.global_step})"
-            hint = "" if self.opened.is_scheduled or not self.opened.newest else " CUMULUS_RESUME=0 starts afresh."
-            logger.warning("Resuming at %s from %s.%s", place, self._where, hint)
-            self.opened.attempt.events.note(f"resumed at {place}")
-            if differences:
-                logger.warning("This resume is not exact: %s.", "; ".join(differences))
-                self.opened.attempt.events.note(f"not exact: {'; '.join(differences)}")
+            self._announce_resume(stage, notices)
         self.saving.stop_if_asked(stage)
         return stage
+
+    def _announce_resume(self, stage: Stage, notices: list[str]) -> None:
+        place = f"epoch {self._trainer.current_epoch}, batch {self._internals.batches_done}"
+        place = "the end of this fit" if stage == "finished" else f"{place} (step {self._trainer.global_step})"
+        logger.warning("Resuming at %s from %s.%s", place, self._where, self._how_to_start_afresh())
+        self.opened.attempt.events.note(f"resumed at {place}")
+        for notice in notices:
+            logger.warning(notice)
+            self.opened.attempt.events.note(notice)
+
+    def _how_to_start_afresh(self) -> str:
+        return "" if self.opened.is_scheduled or not self.opened.newest else " CUMULUS_RESUME=0 starts afresh."
 
     def _before_batch(self) -> None:
         assert self.saving is not None

@@ -1,21 +1,34 @@
 """Agreement between the ranks of a fit."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from cumulus.errors import CumulusError
+
 T = TypeVar("T")
+
+
+def _gloo_group(timeout: timedelta | None) -> Any:
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:  # NCCL finds its own way between nodes, so a script may never have needed this.
+        raise CumulusError(
+            f"The ranks could not meet over gloo, which they use to agree on when to save ({error}). "
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0."
+        ) from error
 
 
 class Ranks:
     """Collectives on a gloo group of their own. They use host memory only, so they never wait for a GPU."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, timeout: timedelta | None) -> None:
+        self.size, self.timeout = size, timeout
         self.rank = dist.get_rank() if size > 1 else 0
-        self.group: Any = dist.new_group(backend="gloo") if size > 1 else None
+        self.group: Any = _gloo_group(timeout) if size > 1 else None
 
     @property
     def is_first(self) -> bool:

@@ -7,9 +7,9 @@ from typing import NoReturn
 from lightning_cumulus.adapter import Internals
 from lightning_cumulus.checkpoints.writer import Draft, Writer
 from lightning_cumulus.options import Options
-from lightning_cumulus.progress import Stage
 from lightning_cumulus.ranks import Ranks
 from lightning_cumulus.signals import StopFlag
+from lightning_cumulus.state.progress import Stage
 
 _SHORT_VALIDATION_SECONDS = 2.0
 _LEAST_VALIDATION_PER_COPY = 10

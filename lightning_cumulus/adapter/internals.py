@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from typing import Any
 
 from lightning_cumulus.adapter.entry import PACKAGES, patched
@@ -96,6 +97,11 @@ class Internals:
 
         self.patch(connector, "restore_training_state", restore)
 
+    def restore_optimizers_if(self, can_load: Callable[[], bool]) -> None:
+        """If not, the caller sees to it with `restore_optimizers`."""
+        connector = self.trainer._checkpoint_connector
+        self.patch(connector, "restore_optimizers_and_schedulers", lambda original: can_load() and original())
+
     def replace_training(
         self, train: Callable[[Callable[[], None]], None], *, sanity_check: Callable[[], bool]
     ) -> None:
@@ -119,6 +125,11 @@ class Internals:
         """`before` runs ahead of a batch's fetch. `after` runs when it is over, ahead of any validation."""
         self.before(self._epoch, "advance", before)
         self.before(self._epoch, "on_advance_end", after)
+
+    def watch_starts(self, *, training: Callable[[], None], epoch: Callable[[], None]) -> None:
+        """They run just ahead of the `on_train_start` and the `on_train_epoch_start` hooks."""
+        self.before(self._fit, "on_run_start", training)
+        self.before(self._fit.epoch_progress, "increment_ready", epoch)
 
     def watch_metrics(self, receive: Callable[[dict[str, Any], int], None]) -> None:
         """`receive` gets what a logger would, with or without one."""
@@ -206,6 +217,13 @@ class Internals:
         connector.restore_datamodule()
         connector._loaded_checkpoint = {}
 
+    def restore_optimizers(self, checkpoint: dict[str, Any]) -> None:
+        for optimizer in self.trainer.optimizers:
+            optimizer.state.clear()  # Or the GPU would hold the old state and the new at once.
+        self.trainer.strategy.load_optimizer_state_dict(checkpoint)
+        for config, saved in zip(self.trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+            config.scheduler.load_state_dict(saved)
+
     def abandon(self) -> None:
         """End the fit as Lightning does after an exception, but without telling callbacks of a failure."""
         self._fit.teardown()
@@ -223,6 +241,21 @@ class Internals:
     def model_checkpoints(self) -> list[Any]:
         kind = self.lightning("callbacks").ModelCheckpoint
         return [callback for callback in self.trainer.callbacks if isinstance(callback, kind)]
+
+    def train_loaders(self) -> list[Any]:
+        combined = self._fit._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    def lottery_tickets(self) -> list[tuple[Any, Any]]:
+        """Each weight that `ModelPruning` resets after pruning, and the copy that it resets it to."""
+        pairs = []
+        for callback in self.trainer.callbacks:
+            if isinstance(callback, self.lightning("callbacks").ModelPruning):
+                for layer in (callback._original_layers or {}).values():
+                    for index, name in layer["names"]:
+                        part = callback._parameters_to_prune[index][0]
+                        pairs.append((getattr(part, f"{name}_orig", getattr(part, name)), getattr(layer["data"], name)))
+        return pairs
 
     def allow_saving_config_again(self) -> None:
         """LightningCLI would refuse to start, on finding the copy of its settings that the last attempt left."""
@@ -245,6 +278,9 @@ class Internals:
         return list(loaders.flattened)
 
     # Launchers and loggers.
+
+    def collective_timeout(self) -> timedelta | None:
+        return getattr(self.trainer.strategy, "_timeout", None)
 
     def spawns_ranks(self) -> bool:
         """Whether the ranks are children of a process that does not train."""

@@ -53,9 +53,7 @@ class LoopData:
         """Have Lightning ask the script for its loaders again."""
         self._loop._combined_loader = None
 
-    def build(self, *, as_of_epoch: int, again: bool) -> None:
-        if not again:
-            return
+    def build(self, *, as_of_epoch: int) -> None:
         progress, stage = self._trainer.fit_loop.epoch_progress.current, self._trainer.state.stage
         epoch, progress.completed, self._loop._combined_loader = progress.completed, as_of_epoch, None
         self._trainer.validating = not self._is_training

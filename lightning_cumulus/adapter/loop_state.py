@@ -19,6 +19,8 @@ def loop_state(internals: Internals) -> dict[str, Any]:
             callback.state_key: {name: getattr(callback, name) for name in _MODEL_CHECKPOINT_FIELDS}
             for callback in internals.model_checkpoints()
         },
+        # On the CPU, resetting a pruned weight makes it share its memory with the copy, which then trains along.
+        "spent_tickets": [weight.data_ptr() == copy.data_ptr() for weight, copy in internals.lottery_tickets()],
         "restarting": fit._restarting,
         "has_validated": fit.epoch_loop.val_loop._has_run,
     }
@@ -32,6 +34,9 @@ def load_loop_state(internals: Internals, state: dict[str, Any]) -> None:
     vars(internals.trainer._logger_connector).update(state["logger"])
     for callback in internals.model_checkpoints():
         vars(callback).update(state["model_checkpoints"].get(callback.state_key, {}))
+    for (weight, copy), is_spent in zip(internals.lottery_tickets(), state["spent_tickets"], strict=False):
+        if is_spent:
+            copy.data = weight.data
     fit._restarting, fit.epoch_loop.val_loop._has_run = state["restarting"], state["has_validated"]
 
 

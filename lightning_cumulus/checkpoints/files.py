@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import IO, Any
 
-import torch
-
+from cumulus import snapshot
 from cumulus.files import check_format
 
 MAIN_FILE = "checkpoint.ckpt"
@@ -19,10 +18,4 @@ def check_version(checkpoint: Mapping[str, Any], where: str) -> None:
 
 
 def write(checkpoint: Mapping[str, Any], stream: IO[bytes]) -> None:
-    try:
-        torch.save(checkpoint, stream)
-    except RuntimeError as error:
-        # After a failed write torch still tries to finish its archive, and reports only that this failed too.
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+    snapshot.dump(checkpoint, stream, "torch")

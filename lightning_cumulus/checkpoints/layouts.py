@@ -40,7 +40,8 @@ class Sharded(SingleFile):
     def __init__(self, ranks: Ranks, module: Any) -> None:
         self.is_writer = True
         self._module = module
-        self._ranks = Ranks(ranks.size)  # Writes run in the background, beside the collectives of training.
+        # Writes run in the background, beside the collectives of training.
+        self._ranks = Ranks(ranks.size, ranks.timeout)
 
     def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> Location:
         name = self._ranks.from_first(store.next_name)

@@ -35,11 +35,13 @@ class Feed:
 
     def build(self, state: dict[str, Any] | None) -> None:
         """Get the loaders as the interrupted run got them."""
-        if state is not None:
-            epoch, generators = state["built"]
+        if state is None:
+            return
+        epoch, generators = state["built"]
+        if self._built is None or self._built[0] != epoch:
             with Generators().preserved():
                 Generators().restore(generators)
-                self._loop.build(as_of_epoch=epoch, again=self._built is None or self._built[0] != epoch)
+                self._loop.build(as_of_epoch=epoch)
 
     def rescale(self, state: dict[str, Any], done: int, target: int, *, is_over: bool) -> None:
         """Change `state` from `done` batches to `target`, for loaders that are no longer what they were."""

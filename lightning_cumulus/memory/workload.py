@@ -1,6 +1,5 @@
 """The `Workload` of a live module, so that its measurements can teach the predictor without any hints."""
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cumulus.vram.meter import allocator_settings
 from cumulus.workload import CHOICES, PRECISIONS, Workload
 
 _DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -57,7 +57,7 @@ def infer_workload(trainer: Any, batches: Batches) -> Workload:
     module = trainer.lightning_module
     parameters = list(module.parameters())
     base = [value for name, value in module.named_parameters() if "lora_" not in name]
-    allocator = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    allocator = allocator_settings() or ""
     values: dict[str, Any] = {
         "parameters": sum(value.numel() for value in base) or None,
         "gpu_count": trainer.world_size,

@@ -4,11 +4,9 @@ import gc
 import os
 import random
 import signal
-from collections import defaultdict
 from multiprocessing import active_children
 
 import pytest
-import torch
 import toy
 from cases import CASES, PLACES
 
@@ -78,63 +76,6 @@ def test_a_long_validation_is_left_and_run_again_with_the_weights_from_before_it
     assert [line[0] for line in runs.trace()] == ["train"] * 6
     assert runs.here(config) == 0
     assert runs.trace() == expected
-
-
-class Remembering(toy.Model):
-    """It averages the epoch's losses by hand, as Lightning's manual suggests."""
-
-    def __init__(self):
-        super().__init__()
-        self.steps, self.losses, self.total, self.by_label = 0, [], torch.zeros(()), defaultdict(lambda: 0.0)
-
-    def on_train_start(self):
-        self.watched = [self.temperature]
-
-    def training_step(self, batch, batch_idx):
-        self.steps += 1
-        self.losses.append(super().training_step(batch, batch_idx) * self.steps / (1 + self.total))
-        self.total += self.losses[-1].detach()
-        self.by_label[int(batch[1][0])] += 1
-        return self.losses[-1]
-
-    def on_train_epoch_end(self):
-        self.log_dict({"mean": torch.stack(self.losses).mean(), "zeros": self.by_label[0]})
-        self.log("temperature", self.watched[0])
-        self.reset()
-
-    def reset(self):
-        self.steps = 0
-        self.losses.clear()
-
-
-def test_what_the_module_keeps_in_plain_attributes_is_put_back(runs, monkeypatch, caplog):
-    monkeypatch.setattr(toy, "Model", lambda *_: Remembering())
-    expected = runs.uninterrupted({})
-    assert [runs.here({}, stop_at=place) for place in (*PLACES, None)] == [75] * len(PLACES) + [0]
-    assert runs.trace() == expected
-    assert "not exact" not in caplog.text
-
-
-def test_other_attributes_start_anew_and_are_named_unless_the_module_saves_them(runs, monkeypatch, caplog):
-    class Logging(toy.Model):
-        def __init__(self):
-            super().__init__()
-            self.seen, self.is_ready, self.steps = [], False, 0
-
-        def on_train_batch_start(self, batch, batch_idx):
-            self.seen.append(batch_idx)
-            self.is_ready, self.steps = True, self.steps + 1
-
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["steps"] = self.steps
-
-        def on_load_checkpoint(self, checkpoint):
-            self.steps = checkpoint["steps"]
-
-    monkeypatch.setattr(toy, "Model", lambda *_: Logging())
-    assert [runs.here({}, stop_at="train 2 3"), runs.here({})] == [75, 0]
-    assert runs.trainer.lightning_module.seen == [4, 5]
-    assert "plain attributes of the module start anew (seen, is_ready)" in caplog.text
 
 
 def test_a_signal_during_accumulation_waits_for_the_optimizer_step(runs):

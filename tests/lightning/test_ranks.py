@@ -6,8 +6,9 @@ import pytest
 import torch
 import toy
 
-from cumulus.errors import InputError
+from cumulus.errors import CumulusError, InputError
 from lightning_cumulus import CumulusCheckpointIO, CumulusStrategy, consolidate
+from lightning_cumulus.ranks import Ranks
 
 SMALL = {"samples": 36, "trainer": {"max_epochs": 2, "devices": 2, "strategy": "ddp"}}
 
@@ -95,6 +96,36 @@ def test_sharded_training_resumes_exactly_and_on_other_ranks_and_consolidates(ru
     assert 0 < moved < 0.03  # One step of Adam, not a new start.
     with pytest.raises(InputError, match="is sharded"):
         CumulusCheckpointIO().load_checkpoint(store(home))
+
+
+def test_a_sharded_module_knows_its_device_and_synchronises_its_batch_norm(runs, tmp_path):
+    """A CPU with an index stands in for a GPU."""
+    (tmp_path / "sharded.py").write_text(
+        """if True:
+        import torch, toy, lightning_cumulus
+
+        class Model(toy.Model):
+            def on_fit_start(self):
+                print("facts:", self.device, type(self.body[1]).__name__)
+                raise SystemExit(0)
+
+        trainer = toy.make_trainer({"trainer": {"strategy": "cumulus_sharded", "sync_batchnorm": True}})
+        trainer.strategy.parallel_devices = [torch.device("cpu", 0)]
+        trainer.fit(Model({"batch_norm": True}), toy.Data({}))
+        """
+    )
+    assert "facts: cpu:0 SyncBatchNorm" in runs.process({}, script=tmp_path / "sharded.py").output
+
+
+def test_a_gloo_group_that_cannot_be_made_is_explained(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "missing0")
+    try:
+        with pytest.raises(CumulusError, match="Set GLOO_SOCKET_IFNAME"):
+            Ranks(2, None)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_under_srun_the_strategy_takes_its_ranks_from_slurm(monkeypatch):

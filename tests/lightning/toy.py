@@ -160,6 +160,7 @@ class Model(pl.LightningModule):
 
     def training_step(self, batch, batch_idx):
         features, labels, _ = map(torch.cat, zip(*batch.values(), strict=True)) if isinstance(batch, dict) else batch
+        assert self.device == features.device
         logits = self(features)
         loss = torch.nn.functional.cross_entropy(logits, labels) * self.epoch_weight
         self.accuracy(logits, labels)

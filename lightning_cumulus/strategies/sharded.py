@@ -12,7 +12,7 @@ from cumulus.errors import InputError
 from lightning_cumulus.checkpoints import shards
 from lightning_cumulus.checkpoints.layouts import Sharded
 from lightning_cumulus.ranks import Ranks
-from lightning_cumulus.strategy import CumulusStrategy
+from lightning_cumulus.strategies.ddp import CumulusStrategy
 
 
 class _Root(torch.nn.Module):
@@ -53,11 +53,13 @@ class CumulusShardedStrategy(CumulusStrategy):
         module = self.lightning_module
         self.accelerator.setup(trainer)
         if not any(map(shards.is_sharded, module.parameters())):
+            if self._layer_sync is not None:
+                self._layer_sync.apply(module)
             self.precision_plugin.convert_module(module)
             # Not an attribute that torch sees, or the module would contain itself.
             vars(module)["_cumulus_root"] = self._shard(module)
         self.model = vars(module).get("_cumulus_root", module)
-        self.model_to_device()
+        module.to(self.root_device)  # Through a wrapper, `module.device` would not learn of the move.
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()

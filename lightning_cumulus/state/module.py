@@ -1,48 +1,18 @@
-"""What one rank needs, beyond Lightning's checkpoint, to go on as if it had never stopped."""
+"""What one rank's module holds beyond its state dict: generators, buffers, modes and the state of its metrics."""
 
 import copy
-import io
-import pickle
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from lightning_cumulus.data.randomness import Generators, is_generator
+from lightning_cumulus.state.outline import is_dense
 
 _MOST_BUFFER_BYTES = 16 * 2**20
-_NUMPY_PARTS = [
-    *(np.ndarray, np.dtype, np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]),
-    *(type(np.dtype(code)) for code in "?bBhHiIlLefdU"),
-]
-
-
-def pack(state: dict[str, Any]) -> torch.Tensor:
-    """As one tensor, so that whatever it holds, the checkpoint around it loads in torch's weights-only mode."""
-    stream = io.BytesIO()
-    torch.save(state, stream)
-    return torch.frombuffer(bytearray(stream.getbuffer()), dtype=torch.uint8)
-
-
-def unpack(packed: torch.Tensor, *, trusted: bool, device: torch.device) -> dict[str, Any]:
-    """Tensors that were on a GPU come back on `device`. Raises UnpicklingError for objects that need trust."""
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" or device.type != "cuda" else storage.cuda(device.index)
-
-    with torch.serialization.safe_globals(_NUMPY_PARTS):  # type: ignore[arg-type]
-        return dict(torch.load(io.BytesIO(packed.numpy().tobytes()), map_location=place, weights_only=not trusted))
-
-
-def can_pack(value: object) -> bool:
-    try:
-        torch.save(value, io.BytesIO())
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
-    return True
 
 
 class Randomness:
@@ -65,11 +35,8 @@ class Randomness:
 def module_state(trainer: Any) -> dict[str, Any]:
     """What a state dict leaves out, or holds only for the first rank."""
     module, model = trainer.lightning_module, trainer.strategy.model
-    buffers = {name: value for name, value in module.named_buffers() if type(value) is torch.Tensor}
-    if sum(value.nbytes for value in buffers.values()) > _MOST_BUFFER_BYTES:
-        buffers = {}
     return {
-        "buffers": buffers,
+        "buffers": _smallest_buffers(module),
         "shares_buffers_next": getattr(model, "require_forward_param_sync", None),
         "evaluating": [name for name, part in module.named_modules() if not part.training],
         "frozen": [name for name, value in module.named_parameters() if not value.requires_grad],
@@ -98,6 +65,14 @@ def load_module_state(trainer: Any, state: dict[str, Any]) -> None:
             # torchmetrics has no public way to set these, and its state dict leaves them out unless told otherwise.
             # The members of a collection share their states, but on its first update each adds to its own.
             vars(metric).update(copy.deepcopy(saved["states"]), _update_count=saved["update_count"], _computed=None)
+
+
+def _smallest_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Running statistics differ between ranks, and are small."""
+    buffers = [(name, value) for name, value in module.named_buffers() if is_dense(value)]
+    buffers.sort(key=lambda item: item[1].nbytes)
+    totals = accumulate(value.nbytes for _, value in buffers)
+    return dict(item for item, total in zip(buffers, totals, strict=True) if total <= _MOST_BUFFER_BYTES)
 
 
 def _attributes(trainer: Any) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from cumulus.errors import InputError, suggest
 from lightning_cumulus.callback import CumulusCallback
 from lightning_cumulus.checkpoints.io import CumulusCheckpointIO
-from lightning_cumulus.environment import cluster_environment, external_launch
+from lightning_cumulus.strategies.environment import cluster_environment, external_launch
 
 _COMPRESSED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 

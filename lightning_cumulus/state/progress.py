@@ -6,21 +6,25 @@ from typing import Any, Literal
 
 import torch
 
-from cumulus.snapshot import snapshot
-from lightning_cumulus import rank_state
 from lightning_cumulus.adapter import Internals, load_loop_state, loop_data, loop_state
-from lightning_cumulus.buckets import BucketOrder
 from lightning_cumulus.checkpoints import left_out, shards
 from lightning_cumulus.checkpoints.files import FORMAT_VERSION, KEY, check_version
 from lightning_cumulus.data.feed import Feed
 from lightning_cumulus.data.loaders import Observer
-from lightning_cumulus.module_attributes import ModuleAttributes
 from lightning_cumulus.options import Options
 from lightning_cumulus.ranks import Ranks
 from lightning_cumulus.signals import StopFlag
+from lightning_cumulus.state import optimizers, packing, pruning
+from lightning_cumulus.state.attributes import Attributes, map_style_dataset
+from lightning_cumulus.state.buckets import BucketOrder
+from lightning_cumulus.state.module import Randomness, load_module_state, module_state
+from lightning_cumulus.state.outline import outline
+from lightning_cumulus.state.start_hooks import StartHooks
 
 Stage = Literal["before_batch", "after_batch", "finished"]
 """After a batch, any validation that is due on it is still to come."""
+
+_MOST_NAMED = 12
 
 logger = logging.getLogger("cumulus")
 
@@ -35,7 +39,8 @@ class Progress:
         self._optimizer_settings: list[dict[str, Any]] = []
         self._skippable: left_out.Fingerprints = {}
         self._changed_skippable = False
-        self._attributes: ModuleAttributes | None = None
+        self._attributes: Attributes | None = None
+        self._anew: list[str] = []
         self.buckets = BucketOrder(None)
 
     def close(self) -> None:
@@ -49,6 +54,7 @@ class Progress:
         """The model is on its device and in its precision, and has the checkpoint's weights if there is one."""
         module, options, saved = self._trainer.lightning_module, self._options, checkpoint.get(KEY)
         self.buckets = BucketOrder(self._trainer.strategy.model)
+        self._start_hooks = StartHooks(self._internals, between=self.attributes)
         self._optimizer_settings = [
             {name: value for name, value in optimizer.defaults.items() if isinstance(value, float)}
             for optimizer in self._trainer.optimizers
@@ -60,42 +66,28 @@ class Progress:
             # What came from the checkpoint is not something that the script loads by itself.
             self._skippable = {name: mark for name, mark in self._skippable.items() if name in saved["left_out"]}
 
-    def attributes(self) -> ModuleAttributes:
-        """First called once the start hooks have run: what they set up, they set up again in every attempt."""
+    def attributes(self) -> Attributes:
+        """First called after `on_train_start`: what that sets up, it sets up again in every attempt."""
         if self._attributes is None:
-            bare = self._internals.lightning().LightningModule()
-            self._attributes = ModuleAttributes(self._trainer.lightning_module, bare)
+            self._attributes = Attributes(self._internals)
         return self._attributes
 
     def take_down(self, stage: Stage) -> dict[str, Any]:
         """A Lightning checkpoint whose tensors are the live ones. All ranks call this; the first gets all of it."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        randomness = rank_state.Randomness(trainer)
-        state = {
-            "random": randomness.capture(),
-            "train": self._train.state(in_use=stage != "finished"),
-            "validation": self._validation.state(in_use=False),
-            "loops": loop_state(self._internals),
-            "module": rank_state.module_state(trainer),
-            "attributes": self.attributes().capture(),
-            "should_stop": trainer.should_stop,
-        }
-        if state["train"] and not rank_state.can_pack(state["train"].get("ahead")):
-            state["train"] |= {"ahead": [], "lost_a_batch": True}
-        packed = self._ranks.gather(rank_state.pack(state))
+        randomness = Randomness(trainer)
+        generators = randomness.capture()
+        packed = self._ranks.gather(packing.pack({"random": generators, **self._own_state(stage)}))
         checkpoint = self._internals.dump_checkpoint()
-        skipped = left_out.leave_out(checkpoint["state_dict"], self._skippable)
-        if len(skipped) < len(self._skippable) and not self._changed_skippable and self._ranks.is_first:
-            self._changed_skippable = True
-            changed = next(name for name in self._skippable if name not in skipped)
-            logger.warning("Some parameters that were to be skipped change in training, so they are saved: %s", changed)
         # With manual optimisation only the script knows whether it still needs its gradients.
         manual = stage != "finished" and not module.automatic_optimization
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "stage": stage,
             "ranks": packed,
-            "left_out": skipped,
+            "left_out": self._leave_out(checkpoint["state_dict"]),
+            "pruned": pruning.capture(module),
+            "optimizers": optimizers.describe(trainer),
             "gradients": {name: value.grad for name, value in module.named_parameters() if manual},
             "bucket_order": list(self.buckets.order),
             "batches_done": self._internals.batches_done,
@@ -103,70 +95,113 @@ class Progress:
             "seed": self._seed,
             "optimizer_settings": self._optimizer_settings,
         }
-        randomness.restore(state["random"])  # A hook that ran for the checkpoint may have drawn from them.
+        randomness.restore(generators)  # A hook that ran for the checkpoint may have drawn from them.
         return checkpoint
 
     def rank_state(self, checkpoint: dict[str, Any], where: str, *, trusted: bool) -> dict[str, Any] | None:
-        """This rank's part of a checkpoint, or None if it has none that can be loaded."""
-        if KEY not in checkpoint:
-            return None
+        """This rank's part of a checkpoint, or None if that cannot be loaded without trust."""
         check_version(checkpoint, where)
         packed, device = checkpoint[KEY]["ranks"], self._trainer.strategy.root_device
         try:
-            return rank_state.unpack(packed[self._ranks.rank % len(packed)], trusted=trusted, device=device)
+            return packing.unpack(packed[self._ranks.rank % len(packed)], trusted=trusted, device=device)
         except pickle.UnpicklingError:
             logger.warning("To resume exactly from %s, which holds objects of yours, pass weights_only=False.", where)
             return None
 
+    def prepare(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning is about to restore its own part of a checkpoint that `take_up` will be given."""
+        saved = checkpoint[KEY]
+        pruning.prepare(self._trainer.lightning_module, checkpoint["state_dict"], saved["pruned"])
+        if saved["is_own"]:
+            shapes = saved["optimizers"]
+            self._internals.restore_optimizers_if(lambda: optimizers.can_load(self._trainer, shapes))
+
     def take_up(self, checkpoint: dict[str, Any], state: dict[str, Any]) -> Stage:
         """Lightning has restored its own part. Put back the rest, and return the stage from which to go on."""
-        internals, saved = self._internals, checkpoint[KEY]
+        internals, module, saved = self._internals, self._trainer.lightning_module, checkpoint[KEY]
         stage: Stage = saved["stage"]
         internals.forget_restart()
+        pruning.restore(module, saved["pruned"])
         if stage != "finished":
-            self._train.build(state["train"])
-            self._validation.build(state["validation"])
-            self._run_start_hooks(checkpoint)
-            stage = self._fit_to_new_shape(saved, state["train"])
-            self.buckets.rehearse(saved["bucket_order"])
-            feeds = ((self._validation, state["validation"]), (self._train, state["train"]))
-            for feed, position in feeds:
-                feed.load(position)
-            for feed, position in feeds:
-                feed.restore_generators(position)
-        rank_state.load_module_state(self._trainer, state["module"])
-        self.attributes().restore(state["attributes"], self._differences.append)
+            stage = self._enter_epoch(checkpoint, state)
+        if saved["is_own"]:
+            optimizers.reshape(self._trainer, saved["optimizers"])
+        internals.restore_optimizers(checkpoint)
+        load_module_state(self._trainer, state["module"])
+        self._anew = self.attributes().restore(state["attributes"])
         load_loop_state(internals, state["loops"])
         self._trainer.should_stop = state["should_stop"]
-        for name, parameter in self._trainer.lightning_module.named_parameters():
+        for name, parameter in module.named_parameters():
             if (gradient := saved["gradients"].get(name)) is not None:
                 parameter.grad = shards.like(gradient, parameter).to(parameter.device)
         if self._ranks.rank < len(saved["ranks"]):
-            rank_state.Randomness(self._trainer).restore(state["random"])
+            Randomness(self._trainer).restore(state["random"])
         self._compare_script(saved, state)
         return stage
 
-    def differences(self) -> list[str]:
-        """What could not be put back on any rank, each once. All ranks call this; the first gets the list."""
-        return list(dict.fromkeys(text for texts in self._ranks.gather(self._differences) for text in texts))
+    def notices(self) -> list[str]:
+        """What could not be put back on any rank. All ranks call this; the first gets the list."""
+        differences, anew = (
+            list(dict.fromkeys(text for texts in self._ranks.gather(own) for text in texts))
+            for own in (self._differences, self._anew)
+        )
+        notices = [f"This resume is not exact: {'; '.join(differences)}."] if differences else []
+        if anew:
+            more = f" and {len(anew) - _MOST_NAMED} more" if len(anew) > _MOST_NAMED else ""
+            notices.append(
+                f"These attributes had changed in training, and start anew: {', '.join(anew[:_MOST_NAMED])}{more}. "
+                "If training depends on them, this resume is not exact. Save them in the module's "
+                "`on_save_checkpoint`, or in the `state_dict` of a callback or the DataModule."
+            )
+        return notices
 
-    def _run_start_hooks(self, checkpoint: dict[str, Any]) -> None:
-        """They set up much that no checkpoint holds. What they do to the rest has been done before, and is undone."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        weights = {}
-        if _has_own_start_hooks(trainer):
-            skipped = checkpoint[KEY]["left_out"]
-            weights = snapshot({name: value for name, value in module.state_dict().items() if name not in skipped})
-        self._internals.start_training()
-        self._internals.start_epoch_again()
-        if weights:
-            module.load_state_dict(weights, strict=False)
-        for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
-            for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=False):
-                group.update({name: value for name, value in values.items() if isinstance(value, float | tuple)})
-        for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
-            config.scheduler.load_state_dict(saved)
-        self._internals.restore_callbacks_and_datamodule(checkpoint)
+    def _own_state(self, stage: Stage) -> dict[str, Any]:
+        """What may differ between ranks."""
+        train = self._train.state(in_use=stage != "finished")
+        if train and not packing.can_pack(train.get("ahead")):
+            train |= {"ahead": [], "lost_a_batch": True}
+        return {
+            "train": train,
+            "validation": self._validation.state(in_use=False),
+            "start_hooks": self._start_hooks.drew_from,
+            "loops": loop_state(self._internals),
+            "module": module_state(self._trainer),
+            "attributes": self.attributes().capture(),
+            "should_stop": self._trainer.should_stop,
+        }
+
+    def _leave_out(self, state_dict: dict[str, Any]) -> left_out.Fingerprints:
+        skipped = left_out.leave_out(state_dict, self._skippable)
+        if len(skipped) < len(self._skippable) and not self._changed_skippable and self._ranks.is_first:
+            self._changed_skippable = True
+            changed = next(name for name in self._skippable if name not in skipped)
+            logger.warning("Some parameters that were to be skipped change in training, so they are saved: %s", changed)
+        return skipped
+
+    def _enter_epoch(self, checkpoint: dict[str, Any], state: dict[str, Any]) -> Stage:
+        feeds = ((self._validation, state["validation"]), (self._train, state["train"]))
+        for feed, position in reversed(feeds):
+            feed.build(position)
+        datasets = self._datasets_in_older_workers()
+        self._start_hooks.run_again(checkpoint, state["start_hooks"])
+        if datasets != self._datasets_in_older_workers():
+            self._differences.append("a start hook changes a dataset, which workers that were running had not seen")
+        stage = self._fit_to_new_shape(checkpoint[KEY], state["train"])
+        self.buckets.rehearse(checkpoint[KEY]["bucket_order"])
+        for feed, position in feeds:
+            feed.load(position)
+        for feed, position in feeds:
+            feed.restore_generators(position)
+        return stage
+
+    def _datasets_in_older_workers(self) -> list[int]:
+        """Outlines of those whose workers started before this epoch's hooks, as Lightning's first ones do."""
+        return [
+            outline(map_style_dataset(loader))
+            for loader in self._internals.train_loaders()
+            if getattr(loader, "num_workers", 0)
+            and (getattr(loader, "persistent_workers", False) or not self._trainer.current_epoch)
+        ]
 
     def _fit_to_new_shape(self, saved: dict[str, Any], train: dict[str, Any]) -> Stage:
         """With other ranks or another length, go on from the same fraction of the epoch."""
@@ -199,9 +234,3 @@ class Progress:
             self._differences.append("the script's optimizer settings have changed, and the checkpoint's are used")
         if (state["train"] or {}).get("lost_a_batch"):
             self._differences.append("a batch that had been fetched ahead could not be saved, and is missed")
-
-
-def _has_own_start_hooks(trainer: Any) -> bool:
-    owners = (trainer.lightning_module, *trainer.callbacks)
-    hooks = (getattr(owner, name) for owner in owners for name in ("on_train_start", "on_train_epoch_start"))
-    return any(not getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)

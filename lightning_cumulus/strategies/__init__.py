@@ -1,0 +1,1 @@
+"""The strategies, and where their ranks come from."""
