@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.home import Home
 from cumulus.workload import Workload
 from cumulus_predictor import formula, repeats
 from cumulus_predictor.catalogue.models import factory_model
@@ -26,16 +27,24 @@ _WIDENING_FOR_SKETCH = 0.15
 _MOST_REPLAYED = 600
 
 
-def estimate(workload: Workload) -> Estimate:
-    """Peak memory for each GPU. Takes about a tenth of a second, or seconds the first time that a job is traced."""
-    (result,) = estimate_all([workload])
+def estimate(workload: Workload, *, home: Home | None = None) -> Estimate:
+    """Peak memory for each GPU. Takes up to a tenth of a second, or seconds the first time that a job is traced.
+
+    The profiles and the refitted model are those in `home`, by default `CUMULUS_HOME`.
+    """
+    (result,) = estimate_all([workload], home=home)
     if isinstance(result, CumulusError):
         raise result
     return result
 
 
 def estimate_all(
-    workloads: Sequence[Workload], *, trace: bool = False, factory: str | None = None, quick: bool = False
+    workloads: Sequence[Workload],
+    *,
+    trace: bool = False,
+    factory: str | None = None,
+    quick: bool = False,
+    home: Home | None = None,
 ) -> list[Estimate | CumulusError]:
     """An estimate or an error for each workload. One process does all the tracing.
 
@@ -51,7 +60,7 @@ def estimate_all(
             plans[workload] = plan
         else:
             results[workload] = plan
-    correction, history = current_correction(), repeats.MeasuredJobs()
+    correction, history = current_correction(home), repeats.MeasuredJobs(home)
     computed = footprints(list(plans.values()), trace=trace, quick=quick or len(plans) > _MOST_REPLAYED)
     for (workload, plan), item in zip(plans.items(), computed, strict=True):
         if isinstance(item, CumulusError):

@@ -30,6 +30,7 @@ _HEAD_SUFFIXES = {
     **dict.fromkeys(("Model", "CTC", "Detection", "Segmentation"), "none"),
 }
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
+_TWO_TOWERS = ("clip", "siglip")
 
 # Side in pixels and text tokens, as in each model's own training script.
 _DIFFUSION_DEFAULTS = {"SD3Transformer2DModel": (1024, 154), "CogVideoXTransformer3DModel": ("480x720", 226)}
@@ -235,7 +236,10 @@ def _usual_for_diffusion(model: Model) -> dict[str, Any]:
         "text_encoder": "resident" if model.text_encoders else "cached",
         "vae": "resident" if model.vae else "cached",
     }
-    return {**usual, "frames": 49} if "3DModel" in model.architecture else usual
+    if not model.is_video:
+        return usual
+    frames = model.config.get("num_frames") or model.config.get("video_length")
+    return {**usual, "frames": frames or (16 if model.compression[0] == 1 else 49)}
 
 
 def _usual_for_transformer(config: dict[str, Any]) -> dict[str, Any]:
@@ -244,9 +248,9 @@ def _usual_for_transformer(config: dict[str, Any]) -> dict[str, Any]:
     class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
     head = next((head for suffix, head in _HEAD_SUFFIXES.items() if class_name.endswith(suffix)), None)
     vision = config.get("vision_config")
-    if head == "none" and isinstance(vision, dict):  # Two towers, as in CLIP.
+    if isinstance(vision, dict) and (head == "none" or family in _TWO_TOWERS):
         text_length = config.get("text_config", {}).get("max_position_embeddings", 77)
-        return {"head": head, "image_size": vision.get("image_size", 224), "sequence_length": min(text_length, 77)}
+        return {"head": "none", "image_size": vision.get("image_size", 224), "sequence_length": min(text_length, 77)}
     if "vocab_size" not in config and ("image_size" in config or "num_channels" in config or family == "vit"):
         return {"head": head or "classification", "image_size": config.get("image_size") or 224}
     if config.get("is_encoder_decoder") or family in ("t5", "mt5", "bart", "whisper"):

@@ -28,12 +28,12 @@ _GROWTH_AFTER_OOM = 1.5
 _CIRCUMSTANCES = ("torch_version", "transformers_version", "config")
 
 
-def estimate_repeat(fingerprint: str, prior: Estimate | None = None) -> Estimate | None:
+def estimate_repeat(fingerprint: str, prior: Estimate | None = None, *, home: Home | None = None) -> Estimate | None:
     """From the history's profiles with this fingerprint, or None if there are none.
 
     Runs that ran out of memory or were cut short are lower bounds: they can raise `prior`, and never lower it.
     """
-    return from_profiles(History().profiles(fingerprint), prior)
+    return from_profiles(History((home or Home.locate()).history).profiles(fingerprint), prior)
 
 
 def is_plausible(profile: Profile) -> bool:
@@ -116,8 +116,8 @@ def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estim
 class MeasuredJobs:
     """The history, searched by workload. Only the lines that name a model are read, and only once."""
 
-    def __init__(self) -> None:
-        self._history = History(Home.locate().history)
+    def __init__(self, home: Home | None = None) -> None:
+        self._history = History((home or Home.locate()).history)
         self._by_model: dict[str, dict[object, list[Profile]]] = {}
 
     def profiles_of(self, plan: Plan) -> list[Profile]:

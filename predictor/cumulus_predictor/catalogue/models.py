@@ -23,6 +23,10 @@ _TEXT_WIDTH_KEYS = (
     *("encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_embed_dim"),
     *("cap_feat_dim", "text_dim", "cross_attention_dim"),
 )
+# These video models have an image model's VAE, which takes one frame at a time.
+_FRAME_BY_FRAME = ("UNetSpatioTemporal", "UNetMotion", "UNet3D", "Latte")
+# In frames and pixels, where the VAE's config does not say it in the usual way, or may be left out.
+_COMPRESSIONS = {"LTX": (8, 32), "Mochi": (6, 8), "HunyuanVideo15": (4, 16), "HunyuanImage": (1, 32)}
 
 Config = dict[str, Any]
 
@@ -48,6 +52,10 @@ class Model:
         return "_class_name" in self.config
 
     @property
+    def is_video(self) -> bool:
+        return self.architecture.endswith("3DModel") or self.architecture.startswith(_FRAME_BY_FRAME)
+
+    @property
     def is_factory(self) -> bool:
         """A user's own code, named as FILE.py:FACTORY. It has no config."""
         return not self.config
@@ -68,12 +76,14 @@ class Model:
     @property
     def compression(self) -> tuple[int, int]:
         """How many frames, and how many pixels along a side, the VAE turns into one latent."""
-        vae = self.vae or {}
-        if "LTX" in self.architecture:
-            return 8, 32
-        halvings = len(vae.get("block_out_channels") or vae.get("encoder_block_out_channels") or range(4)) - 1
-        pixels = vae.get("scale_factor_spatial") or vae.get("spatial_compression_ratio") or 2**halvings
-        return int(vae.get("temporal_compression_ratio") or vae.get("scale_factor_temporal") or 4), int(pixels)
+        vae, name = self.vae or {}, self.architecture
+        if known := next((known for prefix, known in _COMPRESSIONS.items() if name.startswith(prefix)), None):
+            return known
+        levels = vae.get("block_out_channels") or vae.get("encoder_block_out_channels")
+        usual = 2 ** (len(levels) - 1) if levels else 32 if name.startswith("SanaTransformer") else 8
+        pixels = vae.get("scale_factor_spatial") or vae.get("spatial_compression_ratio") or usual
+        frames = vae.get("temporal_compression_ratio") or vae.get("scale_factor_temporal") or 4
+        return 1 if name.startswith(_FRAME_BY_FRAME) else int(frames), int(pixels)
 
 
 def factory_model(reference: str) -> Model:

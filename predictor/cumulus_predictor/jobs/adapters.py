@@ -20,7 +20,11 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
     layers = {name: layer for name, layer in model.named_modules() if type(layer).__name__ in _LINEAR_CLASSES}
     heads = {name for name in layers if name.rpartition(".")[2] in _HEADS and "blocks." not in name}
     targets = [name for name in layers if plan.lora_rank and plan.adapts(name, name in heads)]
-    notes = plan.check_targets(layers, targets)
+    notes = []
+    if plan.lora_rank and not targets and "lora_targets" in plan.assumed:
+        targets = [name for name in layers if name not in heads]
+        notes.append("The model has no layers of the assumed lora_targets, so all of its linear layers got adapters.")
+    notes += plan.check_targets(layers, targets)
     if quantize and plan.quantization != "none":
         for name in layers.keys() - heads:
             model.set_submodule(name, _QuantizedLinear(layers[name], plan, adapted=name in targets))

@@ -1,6 +1,7 @@
 """Any pipeline of the diffusers library whose denoiser takes the usual arguments."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -8,14 +9,10 @@ import torch
 import transformers
 
 from cumulus.errors import InputError
-from cumulus_predictor.jobs import adapters
+from cumulus_predictor.jobs import adapters, denoisers
 from cumulus_predictor.jobs.language import read_config
 from cumulus_predictor.jobs.loop import DTYPES, Job, autocast
 from cumulus_predictor.plan import Plan
-
-_PACKED = ("Flux", "Chroma", "QwenImage")
-"""These take 2 x 2 latent pixels as one token."""
-_SDXL_TIME_IDS = 6
 
 
 def build(plan: Plan, device: str) -> Job:
@@ -23,6 +20,7 @@ def build(plan: Plan, device: str) -> Job:
     workload, model = plan.workload, plan.model
     dtype, frozen_dtype = DTYPES[plan.weights_dtype], DTYPES[plan.compute_dtype]
     denoiser = _diffusers_model(model.config).to(dtype)
+    model = replace(model, config={**denoiser.config, **model.config})  # With the library's defaults.
     notes = adapters.prepare(denoiser, plan)
     checkpointing = workload.gradient_checkpointing and plan.training
     if checkpointing:
@@ -44,7 +42,7 @@ def build(plan: Plan, device: str) -> Job:
             encoder.to(frozen_dtype).eval().requires_grad_(False)
 
     def forward() -> tuple[torch.Tensor, object]:
-        latents = torch.randn(_latent_shape(plan), device=device, dtype=frozen_dtype)
+        latents = torch.randn(denoisers.latent_shape(plan, model), device=device, dtype=frozen_dtype)
         if vae is not None and plan.training:
             latents = latents + _run(vae, plan, device, _encode_images)
         noise = torch.randn_like(latents)
@@ -53,7 +51,7 @@ def build(plan: Plan, device: str) -> Job:
         for encoder in encoders:
             text = text + _run(encoder, plan, device, _encode_text)
         with autocast(plan, device):
-            prediction = denoiser(**_arguments(denoiser, plan, noisy, text), return_dict=False)[0]
+            prediction = denoiser(**denoisers.arguments(denoiser, plan, noisy, text), return_dict=False)[0]
         if not plan.training:
             return (prediction if vae is None else _decode(vae, plan, device)), None
         prediction = torch.stack(prediction) if isinstance(prediction, list) else prediction
@@ -93,78 +91,26 @@ def _run(network: Any, plan: Plan, device: str, encode: Any) -> torch.Tensor:
 
 
 def _is_video_vae(vae: Any) -> bool:
-    return any(isinstance(layer, torch.nn.Conv3d) for layer in vae.modules())
+    return any(isinstance(layer, torch.nn.Conv3d) for layer in vae.encoder.modules())
 
 
 def _encode_images(vae: Any, plan: Plan, device: str) -> Any:
-    frames = [plan.workload.frames or 1] if _is_video_vae(vae) else []
-    pixels = torch.randn(plan.batch_size, 3, *frames, *plan.image_shape, device=device, dtype=vae.dtype)
+    batch, frames = plan.batch_size, plan.workload.frames or 1
+    leading = (batch, 3, frames) if _is_video_vae(vae) else (batch * frames if plan.model.is_video else batch, 3)
+    pixels = torch.randn(*leading, *plan.image_shape, device=device, dtype=vae.dtype)
     encoded = vae.encode(pixels)[0]
     return encoded if isinstance(encoded, torch.Tensor) else encoded.mode()
 
 
 def _decode(vae: Any, plan: Plan, device: str) -> Any:
     channels = vae.config.get("latent_channels") or vae.config.get("z_dim")
-    shape = plan.latent_shape if _is_video_vae(vae) else plan.latent_shape[1:]
-    return vae.decode(torch.randn(plan.batch_size, channels, *shape, device=device, dtype=vae.dtype))[0]
+    frames, *size = plan.latent_shape
+    leading = (plan.batch_size, channels, frames) if _is_video_vae(vae) else (plan.batch_size * frames, channels)
+    options = {"num_frames": frames} if "num_frames" in inspect.signature(vae.decode).parameters else {}
+    return vae.decode(torch.randn(*leading, *size, device=device, dtype=vae.dtype), **options)[0]
 
 
 def _encode_text(encoder: Any, plan: Plan, device: str) -> Any:
     length = encoder.config.max_position_embeddings if _is_clip(encoder) else plan.sequence_length
     body = encoder if _is_clip(encoder) or "Encoder" in type(encoder).__name__ else encoder.base_model
     return body(input_ids=torch.full((plan.batch_size, length), 5, device=device))[0]
-
-
-def _latent_shape(plan: Plan) -> tuple[int, ...]:
-    name, batch, (frames, height, width) = plan.model.architecture, plan.batch_size, plan.latent_shape
-    config = plan.model.config
-    if name.startswith(_PACKED):
-        return batch, (height // 2) * (width // 2), config.get("in_channels", 128 if "Flux2" in name else 64)
-    if name.startswith("LTX"):
-        return batch, frames * height * width, config.get("in_channels", 128)
-    if name.startswith("CogVideoX"):
-        frames += -frames % (config.get("patch_size_t") or 1)
-        return batch, frames, plan.model.latent_channels, height, width
-    if name.endswith("3DModel") or name.startswith("ZImage"):
-        return batch, plan.model.latent_channels, frames, height, width
-    return batch, plan.model.latent_channels, height, width
-
-
-def _arguments(denoiser: Any, plan: Plan, latents: torch.Tensor, text: torch.Tensor) -> dict[str, Any]:
-    """A value for each argument that the denoiser is known to need, by its name."""
-    config, name, batch, device = denoiser.config, plan.model.architecture, plan.batch_size, latents.device
-    frames, height, width = plan.latent_shape
-    per_sample = torch.ones(batch, device=device, dtype=latents.dtype)
-    mask = torch.ones(batch, plan.sequence_length, device=device, dtype=torch.bool)
-    axes = len(config.get("axes_dims_rope") or range(3))
-    ids = (batch,) if name.startswith("Flux2") else ()
-    offered: dict[str, Any] = {
-        **dict.fromkeys(("sample", "hidden_states"), latents),
-        **dict.fromkeys(("timestep", "t"), per_sample),
-        **dict.fromkeys(("original_size", "target_size", "crop_coords"), latents.new_ones(batch, 2)),
-        "x": list(latents),
-        "cap_feats": list(text),
-        "encoder_hidden_states": text,
-        "guidance": per_sample if config.get("guidance_embeds") else None,
-        "pooled_projections": text.new_zeros(batch, config.get("pooled_projection_dim") or 1),
-        "img_ids": torch.zeros(*ids, latents.shape[1], axes, device=device),
-        "txt_ids": torch.zeros(*ids, plan.sequence_length, axes, device=device),
-        "img_shapes": [(1, height // 2, width // 2)] * batch,
-        "num_frames": frames,
-        "height": height,
-        "width": width,
-    }
-    if "UNet" not in name:
-        offered["encoder_attention_mask"] = mask
-    if name.startswith("DiT"):
-        offered["class_labels"] = torch.zeros(batch, dtype=torch.long, device=device)
-    if config.get("addition_embed_type") == "text_time":
-        pooled = config.projection_class_embeddings_input_dim - _SDXL_TIME_IDS * config.addition_time_embed_dim
-        conditions = {"text_embeds": text.new_zeros(batch, pooled), "time_ids": text.new_zeros(batch, _SDXL_TIME_IDS)}
-        offered["added_cond_kwargs"] = conditions
-    elif name.startswith("PixArt"):
-        offered["added_cond_kwargs"] = {"resolution": text.new_ones(batch, 2), "aspect_ratio": text.new_ones(batch, 1)}
-    if config.get("use_rotary_positional_embeddings"):
-        tokens = latents.shape[1] // (config.get("patch_size_t") or 1) * (height // 2) * (width // 2)
-        offered["image_rotary_emb"] = tuple(torch.zeros(2, tokens, config.attention_head_dim, device=device))
-    return {key: offered[key] for key in inspect.signature(denoiser.forward).parameters if key in offered}

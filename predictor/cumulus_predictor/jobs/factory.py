@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cumulus.errors import InputError, suggest
-from cumulus_predictor.jobs import adapters
+from cumulus_predictor.jobs import adapters, lightning_modules
 from cumulus_predictor.jobs.loop import DTYPES, Job, autocast
 from cumulus_predictor.plan import Plan
 
@@ -25,6 +25,12 @@ def build(plan: Plan, device: str) -> Job:
     model, batch = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise InputError("factory", name, f"returned a {type(model).__name__}", "Return a model, or (model, batch).")
+    datamodule = batch if hasattr(batch, "train_dataloader") else None
+    if datamodule:
+        datamodule.prepare_data()
+        datamodule.setup("fit")
+    reads_data = batch is None and lightning_modules.has_data(model)
+    _preferably_on(device, lambda: lightning_modules.set_up(model, datamodule, reads_data))
     batch = _resized(_first_batch(model, batch, name), None if "batch_size" in plan.assumed else plan.batch_size)
     dtype = None if "weights_dtype" in plan.assumed and not plan.narrowed else DTYPES[plan.weights_dtype]
     _move(model, device, dtype)
@@ -35,8 +41,6 @@ def build(plan: Plan, device: str) -> Job:
             notes = adapters.prepare(model, plan)
     if plan.workload.gradient_checkpointing:
         _enable_checkpointing(model)
-    if hasattr(model, "training_step"):
-        model.log = model.log_dict = lambda *_, **__: None  # type: ignore[assignment]
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
@@ -46,8 +50,10 @@ def build(plan: Plan, device: str) -> Job:
             return _loss(model, tree_map_only(torch.Tensor, place, batch), plan)
 
     shapes = ", ".join(str(tuple(leaf.shape)) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor))
-    own = hasattr(model, "configure_optimizers") and "optimizer" in plan.assumed
-    return Job(model, forward, optimizers=_optimizers(model) if own else None, notes=[f"The batch: {shapes}.", *notes])
+    manual = plan.training and lightning_modules.steps_itself(model)
+    own = manual or (hasattr(model, "configure_optimizers") and "optimizer" in plan.assumed)
+    optimizers = lightning_modules.optimizers(model) if own else None
+    return Job(model, forward, optimizers=optimizers, steps_itself=manual, notes=[f"The batch: {shapes}.", *notes])
 
 
 def _load(path: Path, name: str) -> Any:
@@ -65,17 +71,21 @@ def _load(path: Path, name: str) -> Any:
 
 
 def _call(factory: Any, plan: Plan, device: str) -> Any:
-    """Without allocating the weights if it can. Code that loads them or reads values gets the CPU instead."""
     offered = {name: getattr(plan.workload, name) for name in ("batch_size", "sequence_length")}
     wanted = inspect.signature(factory).parameters
     given = {name: value for name, value in offered.items() if name in wanted and value and name not in plan.assumed}
     if "batch_size" in wanted and wanted["batch_size"].default is inspect.Parameter.empty:
         given["batch_size"] = plan.batch_size
+    return _preferably_on(device, lambda: factory(**given))
+
+
+def _preferably_on(device: str, make: Callable[[], Any]) -> Any:
+    """Without allocating the weights if it can. Code that loads them or reads values gets the CPU instead."""
     try:
         with torch.device(device):
-            return factory(**given)
+            return make()
     except (RuntimeError, TypeError, ValueError):
-        return factory(**given)
+        return make()
 
 
 def _move(model: nn.Module, device: str, dtype: torch.dtype | None) -> None:
@@ -95,13 +105,10 @@ def _first_batch(model: Any, batch: Any, name: str) -> Any:
     if isinstance(batch, torch.utils.data.DataLoader):
         return next(iter(batch))
     if hasattr(batch, "train_dataloader"):
-        batch.prepare_data()
-        batch.setup("fit")
         return next(iter(batch.train_dataloader()))
     if batch is not None:
         return batch
-    loader = getattr(type(model), "train_dataloader", None)
-    if loader and not loader.__module__.startswith(("lightning.", "pytorch_lightning.")):
+    if lightning_modules.has_data(model):
         return next(iter(model.train_dataloader()))
     if getattr(model, "example_input_array", None) is None:
         raise InputError("factory", name, "gives no example batch", _NO_BATCH)
@@ -129,18 +136,9 @@ def _enable_checkpointing(model: nn.Module) -> None:
     raise InputError("gradient_checkpointing", True, problem, "Use torch.utils.checkpoint in the model's own code.")
 
 
-def _optimizers(model: Any) -> list[torch.optim.Optimizer]:
-    return [leaf for leaf in tree_leaves(model.configure_optimizers()) if isinstance(leaf, torch.optim.Optimizer)]
-
-
 def _loss(model: Any, batch: Any, plan: Plan) -> tuple[torch.Tensor, object]:
     if plan.training and hasattr(model, "training_step"):
-        if not getattr(model, "automatic_optimization", True):
-            problem = "needs a Trainer to step its optimizers"
-            raise InputError("automatic_optimization", False, problem, "Return its network and a batch instead.")
-        takes_index = len(inspect.signature(model.training_step).parameters) > 1
-        result = model.training_step(batch, *([0] if takes_index else []))
-        return (result["loss"] if isinstance(result, Mapping) else result), None
+        return lightning_modules.training_step(model, batch), None
     arguments = list(batch) if isinstance(batch, list | tuple) else [batch]
     targets = arguments.pop() if len(arguments) > 1 and not _accepts(model, arguments) else None
     outputs = model(**batch) if isinstance(batch, Mapping) else model(*arguments)

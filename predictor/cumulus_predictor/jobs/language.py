@@ -82,7 +82,7 @@ def build(plan: Plan, device: str) -> Job:
         notes.append(f"The model has no {plan.head} head, so it ran with head {head}.")
     if plan.workload.transformers_version not in (None, transformers.__version__):
         notes.append(f"It was traced with transformers {transformers.__version__}, and other releases may differ.")
-    if head != "none" and hasattr(config, "vision_config"):
+    if head != "none" and hasattr(config, "vision_config") and model.main_input_name == "input_ids":
         notes.append("The vision tower's weights are counted, but the batch holds only text.")
     return Job(model, forward, notes=notes)
 
@@ -112,7 +112,7 @@ def _model(plan: Plan, config: Any, auto: Any) -> Any:
     if getattr(text, "pad_token_id", 0) is None:
         text.pad_token_id = 0
     model_class = auto._model_mapping[type(config)]
-    kernel = "sdpa" if plan.attention != "eager" and getattr(model_class, "_supports_sdpa", True) else "eager"
+    kernel = "eager" if plan.attention == "eager" else None  # The library then takes SDPA for each part that has it.
     if (plan.attention == "flash" or uncapped) and getattr(model_class, "_supports_attention_backend", False):
         kernel = UNMASKED_ATTENTION
     text.narrows_attention = plan.attention == "flash"
@@ -122,20 +122,27 @@ def _model(plan: Plan, config: Any, auto: Any) -> Any:
 def _inputs(model: Any, plan: Plan, head: str, device: str) -> dict[str, torch.Tensor]:
     batch, length, config = plan.batch_size, plan.sequence_length, model.config
     frames = [plan.workload.frames or config.num_frames] if hasattr(config, "num_frames") else []
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    side = getattr(vision, "image_size", 0)
+    image = plan.workload.image_shape or (side if isinstance(side, list | tuple) else (side, side))
+    spectrogram = (config.max_length, config.num_mel_bins) if hasattr(config, "time_stride") else None
     shapes = {
-        "pixel_values": (batch, *frames, getattr(config, "num_channels", 3), *plan.image_shape),
+        "pixel_values": (batch, *frames, getattr(vision, "num_channels", 3), *image),
         "input_features": (batch, getattr(config, "num_mel_bins", 0), 2 * getattr(config, "max_source_positions", 0)),
-        "input_values": (batch, length * _SAMPLES_PER_AUDIO_TOKEN),
+        "input_values": (batch, *(spectrogram or [length * _SAMPLES_PER_AUDIO_TOKEN])),
     }
     two_towers = head == "none" and hasattr(model, "get_text_features") and plan.workload.image_size
     names = ["input_ids", "pixel_values"] if two_towers else [model.main_input_name]
     inputs = {name: torch.rand(shapes[name], device=device, dtype=model.dtype) for name in names if name in shapes}
-    if two_towers or not inputs:
+    taken = inspect.signature(model.forward).parameters
+    if two_towers or not inputs or ("input_ids" in taken and head != "none"):
         inputs["input_ids"] = _tokens(batch, length, device)
         inputs["attention_mask"] = torch.ones(batch, length, dtype=torch.long, device=device)
+        if isinstance(getattr(config, "eos_token_id", None), int) and head == "classification":
+            inputs["input_ids"][:, -1] = config.eos_token_id  # An encoder-decoder classifies from this token.
         if plan.padded:
             inputs["attention_mask"][-1, -1] = 0
-    if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
+    if config.is_encoder_decoder and "decoder_input_ids" in taken:
         longest = getattr(config, "max_target_positions", plan.decoder_length)
         inputs["decoder_input_ids"] = _tokens(batch, min(plan.decoder_length, longest), device)
     return inputs

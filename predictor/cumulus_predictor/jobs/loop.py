@@ -23,6 +23,8 @@ class Job:
     """Other networks on the GPU."""
     optimizers: list[torch.optim.Optimizer] | None = None
     """The model's own, if it has any."""
+    steps_itself: bool = False
+    """`forward` also runs the backward pass and the optimizers."""
     notes: list[str] = field(default_factory=list)
 
     def trained(self) -> list[nn.Parameter]:
@@ -51,6 +53,12 @@ def optimizers_for(job: Job, plan: Plan) -> list[torch.optim.Optimizer]:
 
 def phases(job: Job, plan: Plan) -> Iterator[str]:
     """Run the plan's steps, yielding the name of each phase before it starts and "updated" after each update."""
+    if job.steps_itself:
+        for _ in plan.micro_batches:
+            yield "forward"
+            job.forward()
+            yield from ("optimizer", "updated")
+        return
     optimizers = optimizers_for(job, plan) if plan.training else []
     by_lightning = hasattr(job.model, "training_step")
     frees_gradients = "backward" if by_lightning and plan.frees_gradients else plan.frees_gradients

@@ -59,17 +59,17 @@ class Correction:
         return asdict(self)
 
 
-def site_model_path() -> Path:
-    return Home.locate().predictor / "model.json"
+def site_model_path(home: Home | None = None) -> Path:
+    return (home or Home.locate()).predictor / "model.json"
 
 
 def shipped_correction() -> Correction:
     return _read(SHIPPED_MODEL, 0)
 
 
-def current_correction() -> Correction:
+def current_correction(home: Home | None = None) -> Correction:
     """The site's model, unless there is none or it was fitted to another release's formula."""
-    shipped, path = shipped_correction(), site_model_path()
+    shipped, path = shipped_correction(), site_model_path(home)
     try:
         site = _read(path, path.stat().st_mtime_ns)
     except (OSError, CumulusError, TypeError):

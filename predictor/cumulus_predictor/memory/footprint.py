@@ -11,8 +11,10 @@ from cumulus_predictor.plan import Plan
 _NCCL_BYTES = 500 * MIB
 _LASTING = (WEIGHTS, OPTIMIZER_STATE, EMA)
 # What the simulated allocator typically loses to gaps: a share of the tensors that come and go, and a few segments.
-_GAP_SHARE = 0.05
+_GAP_SHARE = 0.04
 _GAP_BYTES = 50 * MIB
+# Small tensors that settle in a large idle segment keep it from its next use, so idle bytes cost more than their size.
+_IDLE_WEIGHT = 1.5
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def without_replay(plan: Plan, timeline: Timeline, peak: Peak, segment_bytes: in
     """A footprint from the peak, and from the segments of an allocator that wastes no gaps."""
     transient = peak.size_bytes - sum(peak.breakdown.get(kind, 0) for kind in _LASTING)
     gaps = round(_GAP_SHARE * transient) + _GAP_BYTES
-    reserved, capacity = max(segment_bytes, peak.size_bytes) + gaps, peak.size_bytes + gaps
+    capacity = peak.size_bytes + gaps
+    reserved = capacity + round(_IDLE_WEIGHT * max(0, segment_bytes - peak.size_bytes))
     if plan.workload.expandable_segments:
         reserved = capacity = min(capacity, _expandable(peak.size_bytes))
     return _on_card(plan, timeline, peak, reserved, capacity, "sweep")

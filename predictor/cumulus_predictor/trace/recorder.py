@@ -17,6 +17,8 @@ _LARGEST_INTEGER_VALUE = 2**21
 _LARGEST_FLOAT_VALUE = 2**10
 _UNINITIALISED = ("empty", "new_empty")
 _READS_A_NUMBER = (_aten._local_scalar_dense.default, _aten.is_nonzero.default, _aten.equal.default)
+_CHOOSES = (_aten.topk.default, _aten.argmax.default, _aten.max.dim)
+_TAKES_MASKS = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default)
 
 
 class UntraceableError(CumulusError):
@@ -31,6 +33,9 @@ class Recorder(TorchDispatchMode):
         self.timeline = Timeline()
         self.kind = ACTIVATIONS
         self.guesses = 0
+        self.routed = False
+        """Whether choices were made up, and a shape then came from values."""
+        self._chose = False
         self._numbers: dict[int, int] = {}
         self._layouts: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
@@ -48,6 +53,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
+        if func in _TAKES_MASKS:
+            args = (args[0], self._without_masks(args[1]), *args[2:])
         inputs = list(_tensors((args, options)))
         known = all(not tensor.is_meta or hasattr(tensor, _VALUE) for tensor in inputs)
         try:
@@ -57,6 +64,8 @@ class Recorder(TorchDispatchMode):
         else:
             if known:
                 self._carry_values(func, args, options, result)
+            elif func in _CHOOSES:
+                self._choose_evenly(func, args, options, result)
             elif func._schema.is_mutable and inputs:
                 vars(inputs[0]).pop(_VALUE, None)
         for tensor in _tensors(result):
@@ -88,11 +97,33 @@ class Recorder(TorchDispatchMode):
             for tensor, value in zip(outputs, values, strict=True):
                 setattr(tensor, _VALUE, value)
 
+    def _choose_evenly(self, func: Any, args: Any, options: dict[str, Any], result: Any) -> None:
+        """A router's choice of experts decides the shapes that follow. Here each token goes to the next in turn."""
+        indices = result if func is _aten.argmax.default else result[1]
+        position = 2 if func is _aten.topk.default else 1
+        dimension = args[position] if len(args) > position else options.get("dim", -1)
+        if _is_small(indices) and args[0].ndim and dimension is not None:
+            turns = torch.arange(indices.numel(), device="cpu") % args[0].shape[dimension]
+            setattr(indices, _VALUE, turns.view(indices.shape))
+            self._chose = True
+
+    def _without_masks(self, indices: Any) -> list[Any]:
+        """As CUDA does, turn each mask into the positions that it selects, if its values are known."""
+        expanded: list[Any] = []
+        for index in indices:
+            if hasattr(index, _VALUE) and index.dtype == torch.bool and index.ndim:
+                expanded += map(_to_meta, getattr(index, _VALUE).nonzero().unbind(1))
+                self.routed |= self._chose
+            else:
+                expanded.append(index)
+        return expanded
+
     def _run_with_values(self, func: Any, args: Any, options: dict[str, Any], known: bool, error: Exception) -> Any:
         """For operations whose result, or its shape, depends on the data."""
         to_host = str(options.get("device")) == "cpu"
         if known:
             result = _on_cpu(func, args, options)
+            self.routed |= self._chose and func not in _READS_A_NUMBER
             return result if to_host else tree_map_only(torch.Tensor, _to_meta, result)
         if func in _READS_A_NUMBER:
             self.guesses += 1

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from cumulus.errors import CumulusError
 from cumulus.workload import Workload
@@ -56,7 +57,7 @@ def trace(plan: Plan) -> Timeline:
     with recorder:
         for phase in phases(job, plan):
             if phase == "updated":
-                _finish_update(job, plan, timeline, first=phase not in seen)
+                _finish_update(job, plan, recorder, first=phase not in seen)
             else:
                 timeline.begin(phase)
                 recorder.kind = _KINDS[phase]
@@ -69,6 +70,8 @@ def trace(plan: Plan) -> Timeline:
             seen.add(phase)
     if recorder.guesses:
         job.notes.append("The model reads values that a trace lacks. Flags were taken as false and numbers as 1.")
+    if recorder.routed:
+        job.notes.append("The model routes tokens by their values. The trace spread them evenly.")
     return replace(timeline, events=timeline.events.copy(), notes=tuple(job.notes))
 
 
@@ -115,7 +118,11 @@ def _follow(block: nn.Module, unit: int, timeline: Timeline) -> None:
     block.register_forward_hook(leaving)
 
 
-def _finish_update(job: Job, plan: Plan, timeline: Timeline, first: bool) -> None:
+def _finish_update(job: Job, plan: Plan, recorder: Recorder, first: bool) -> None:
+    timeline = recorder.timeline
+    for value in tree_leaves([list(optimizer.state.values()) for optimizer in job.optimizers or ()]):
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            timeline.kinds[recorder.number(value)] = OPTIMIZER_STATE
     if job.optimizers is None and plan.workload.optimizer not in TORCH_OPTIMIZERS:
         matrices = [(len(p), p.numel() // len(p), p.element_size()) for p in job.trained() if p.ndim and len(p)]
         if first:
@@ -134,7 +141,8 @@ def _explain(error: BaseException, plan: Plan) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     reason = str(error) if isinstance(error, CumulusError) else f"{type(error).__name__}: {str(error)[:300]}"
-    return f"{plan.model.name} cannot be traced{where}. {reason}"
+    fix = "" if plan.model.is_factory else " Check its config, or give it a batch in your own code and use --trace."
+    return f"{plan.model.name} cannot be traced{where}. {' '.join(reason.split()).rstrip('.')}.{fix}"
 
 
 def _user_files() -> list[str]:
