@@ -18,6 +18,7 @@ from cumulus.errors import CumulusError, InputError
 from cumulus.preemption import PreemptionFlag
 from cumulus.ranks import global_rank, world_size
 from cumulus.standalone.run import StandaloneRun
+from cumulus.standalone.script import Script
 from cumulus.state import State
 from cumulus.vram.meter import is_out_of_memory, meter_for
 
@@ -25,6 +26,7 @@ _POLL_SECONDS = 0.2
 
 logger = logging.getLogger("cumulus")
 _loops_in_script = itertools.count(1)
+_script = Script()
 
 
 class CumulusJob:
@@ -50,7 +52,9 @@ class CumulusJob:
         name = f"loop-{next(_loops_in_script)}"
         self._standalone: StandaloneRun | None = None
         if (attempt := Attempt.from_environment()) is None:
-            self._standalone = StandaloneRun({"loop": name}, root=checkpoint_dir, resume=resume)
+            # Ranks open a run each on their own, and could not agree on passing through a finished one.
+            script = _script if world_size() == 1 else None
+            self._standalone = StandaloneRun({"loop": name}, root=checkpoint_dir, resume=resume, script=script)
             attempt = self._standalone.attempt
         elif checkpoint_dir is not None:
             attempt = attempt.with_checkpoints_under(checkpoint_dir)
@@ -104,6 +108,8 @@ class CumulusJob:
         if self._is_writer:
             self._attempt.clear_outcome()
             self._state.announce_resume()
+        if self._standalone is not None:
+            self._standalone.begin()
         meter_for(self._attempt)
         self._leaving = False
         self._watcher = threading.Thread(target=self._watch, name="cumulus watcher", daemon=True)

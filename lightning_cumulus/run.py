@@ -7,8 +7,6 @@ from typing import Any
 
 from cumulus.attempt import Attempt
 from cumulus.checkpoints import Checkpoint, CheckpointStore
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
 from cumulus.standalone.run import StandaloneRun
 from cumulus.standalone.script import Script
 from cumulus.tracking.events import Status
@@ -40,9 +38,8 @@ class Run:
         continues: Callable[[dict[str, Any]], bool],
     ) -> None:
         """`label` tells the fits of one script apart. `continues` judges an earlier run's newest metadata."""
-        self._script, self._continues = script, continues
+        self._continues = continues
         self._standalone: StandaloneRun | None = None
-        self._unfinished: ProcessLock | None = None
         # Within a job the code and arguments are fixed, and a hyperparameter that changes is a time stamp or the like.
         if (attempt := Attempt.from_environment()) is not None:
             name = f"fit-{digest(label)[:8]}"
@@ -54,6 +51,7 @@ class Run:
                 root=options.checkpoint_dir,
                 resume=options.resume,
                 alone=True,
+                script=script,
                 resumable=self._is_resumable,
             )
             attempt, name = self._standalone.attempt, _STANDALONE_STORE
@@ -63,8 +61,7 @@ class Run:
             self.opened = Opened(replace(attempt), name, store.latest(), is_scheduled=self._standalone is None)
             attempt.clear_outcome()
             if self._standalone is not None:
-                script.is_catching_up = self._standalone.had_finished
-                self._unfinished = script.enter(Home.locate(), attempt.folder)
+                self._standalone.begin()
         except BaseException as error:
             self.close("failed", f"failed with {type(error).__name__}")
             raise
@@ -72,14 +69,8 @@ class Run:
     def close(self, status: Status, message: str) -> None:
         if self._standalone is not None:
             self._standalone.close(status, message)
-        if self._unfinished is not None:
-            if status == "succeeded":
-                self._unfinished.path.unlink(missing_ok=True)
-            self._unfinished.release()
 
     def _is_resumable(self, attempt: Attempt, finished: bool) -> bool:
-        if finished and not self._script.takes_over(Home.locate(), attempt.folder):
-            return False
         saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
         return self._continues(saved[0].metadata) if saved else not finished
 

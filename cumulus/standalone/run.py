@@ -16,7 +16,7 @@ from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.ranks import global_rank, launch_id
 from cumulus.run_folder import RunFolder
-from cumulus.standalone.script import slurm_restarts
+from cumulus.standalone.script import Script, slurm_restarts
 from cumulus.standalone.slots import Slot, choosing_lock, read_slots, slot_numbers
 from cumulus.storage import Location
 from cumulus.tracking.destination import Destination
@@ -32,7 +32,8 @@ class StandaloneRun:
 
     Runs are the same if their script, arguments, working folder, array task and `identity` are. Every rank of a
     distributed launch may open it on its own, and all get the same `attempt`, unless one opens it `alone` for all.
-    `resumable` is asked about each earlier run, and told whether it finished. By default only unfinished ones are.
+    A finished run is resumed too if `script` is the rerun of an execution that was cut short after it.
+    `resumable` has the last word on each such run, and is told whether it finished.
     """
 
     def __init__(
@@ -42,16 +43,18 @@ class StandaloneRun:
         root: "str | os.PathLike[str] | None" = None,
         resume: bool = True,
         alone: bool = False,
-        resumable: Callable[[Attempt, bool], bool] = lambda _, finished: not finished,
+        script: Script | None = None,
+        resumable: Callable[[Attempt, bool], bool] = lambda *_: True,
     ) -> None:
         self._launch_id, self._resumable = None if alone else launch_id(), resumable
-        self.had_finished = False
+        self._script, self._had_finished = script, False
+        self._mark: ProcessLock | None = None
         self._home = Home.locate().create()
         for private in (self._home.runs, self._home.checkpoints):  # The user may have made the home, open to all.
             private.mkdir(mode=0o700, exist_ok=True)
-        script, arguments = _command()
+        file, arguments = _command()
         slots = Location.parse("checkpoint folder", root or self._home.checkpoints)
-        slots /= _folder_name(script, arguments, identity, in_home=root is None)
+        slots /= _folder_name(file, arguments, identity, in_home=root is None)
         # Slurm repeats the command as it was, and a request to start fresh was meant for the first time only.
         resume = (resume and _resume_allowed()) or slurm_restarts() > 0
         with choosing_lock(self._home), slots.must_be_writable("checkpoint folder"):
@@ -63,9 +66,15 @@ class StandaloneRun:
         folder = self.attempt.folder
         self._following: ProcessLock | None = None
         if alone or global_rank() == 0:
-            Destination.from_environment(os.environ, name=script.stem).save_once(folder)
+            Destination.from_environment(os.environ, name=file.stem).save_once(folder)
             self.attempt.events.status("running", f"attempt {self.attempt.number} started")
             self._following = follow(self._home, folder)
+
+    def begin(self) -> None:
+        """From now until it succeeds, the script counts as unfinished."""
+        if self._script is not None:
+            self._script.is_catching_up = self._had_finished
+            self._mark = self._script.enter(self._home, self.attempt.folder)
 
     def close(self, status: Status, message: str) -> None:
         """End this attempt. Unless it succeeded, running the command again resumes the run."""
@@ -76,6 +85,11 @@ class StandaloneRun:
             self.attempt.events.status(status, message)
             self._following.release()
             self._following = None
+        if self._mark is not None:
+            if status == "succeeded":
+                self._mark.path.unlink(missing_ok=True)
+            self._mark.release()
+            self._mark = None
         self._presence.release()
 
     def _choose(self, slots: Location, resume: bool) -> tuple[Location, Slot]:
@@ -89,14 +103,20 @@ class StandaloneRun:
         given_up = {run_id for _, slot in found for run_id in slot.replaces}
         passed_over = []
         for location, slot in idle:
-            if slot.run_id in given_up or not self._resumable(self._attempt_of(location, slot), slot.finished):
+            if slot.run_id in given_up or not self._may_resume(location, slot):
                 continue
             if resume:
-                self.had_finished = slot.finished
+                self._had_finished = slot.finished
                 return location, replace(slot, attempt=slot.attempt + 1, finished=False, launch_id=self._launch_id)
             passed_over.append(slot.run_id)
         fresh = Slot(run_id=uuid.uuid4().hex[:16], attempt=1, launch_id=self._launch_id, replaces=passed_over)
         return slots / str(max(slot_numbers(slots), default=0) + 1), fresh
+
+    def _may_resume(self, location: Location, slot: Slot) -> bool:
+        attempt = self._attempt_of(location, slot)
+        if slot.finished and not (self._script and self._script.takes_over(self._home, attempt.folder)):
+            return False
+        return self._resumable(attempt, slot.finished)
 
     def _attempt_of(self, location: Location, slot: Slot) -> Attempt:
         return Attempt(

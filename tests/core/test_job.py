@@ -185,6 +185,32 @@ def test_a_pool_that_ends_its_workers_is_not_a_preemption(warm, write):
     assert "finished" in warm.run(script).output
 
 
+def test_a_rerun_passes_through_the_loops_that_had_finished(warm, tmp_path):
+    (tmp_path / "folds.py").write_text(
+        """if True:
+        import os, signal, time
+        from cumulus import CumulusJob
+
+        for fold in range(3):
+            with CumulusJob() as job:
+                for epoch in range(job.start_epoch, 2):
+                    if f"{fold}.{epoch}" == os.environ.get("STOP_AT"):
+                        signal.raise_signal(signal.SIGTERM)
+                        time.sleep(600)
+                    print(f"trained {fold}.{epoch}")
+                    job.state = {"epoch": epoch}
+        """
+    )
+
+    def trained(**options):
+        lines = warm.run(tmp_path / "folds.py", **options).output.splitlines()
+        return [line.split()[1] for line in lines if line.startswith("trained")]
+
+    assert trained(env={"STOP_AT": "2.1"}, expect=75) == ["0.0", "0.1", "1.0", "1.1", "2.0"]
+    assert trained() == ["2.1"]
+    assert len(trained()) == 6
+
+
 def test_items_set_after_a_resume_add_to_the_saved_state(warm, write):
     script = write("""
         from cumulus import CumulusJob
