@@ -20,9 +20,12 @@ def build_job(plan: Plan, device: str, *, weights_on: str | None = None) -> "Job
         if plan.model.is_factory:
             return build(plan, device)  # type: ignore[no-any-return]
         with torch.device(weights_on or device):
-            return build(plan, device)  # type: ignore[no-any-return]
+            job: Job = build(plan, device)
     except ModuleNotFoundError as error:
         if error.name not in ("transformers", "diffusers", "peft"):
             raise
         fix = f"Run `pip install 'lightning-cumulus[{error.name}]'`."
         raise CumulusError(f"Running {plan.model.name} needs the {error.name} package. {fix}") from None
+    for network in (job.model, *job.companions):  # `torch.Tensor(...)` makes its tensor on the CPU regardless.
+        network.to(weights_on or device)
+    return job
