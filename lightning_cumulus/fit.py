@@ -166,6 +166,7 @@ class Fit:
         newest = self.opened.newest
         if newest is not None and newest.metadata["layout"] != self._model_layout and not self.opened.is_scheduled:
             if self._run is not None:
+                logger.warning("Not resuming %s, since the model's parameter shapes differ.", newest.location.url)
                 self._run.close("preempted", "not resumed, since the model has changed")
             self._open()
 

@@ -23,15 +23,16 @@ def digest(value: object) -> str:
 
 
 def describe(trainer: Any, loaders: Sequence[Any]) -> dict[str, object]:
+    """By the names that the user is told when one differs."""
     module, datamodule = trainer.lightning_module, trainer.datamodule
     return {
-        "layout": layout(module),
+        "parameter shapes": layout(module),
         "hyperparameters": digest(_hyperparameters(module)),
-        "data": digest(datamodule and [type(datamodule), _hyperparameters(datamodule)]),
+        "DataModule": digest(datamodule and [type(datamodule), _hyperparameters(datamodule)]),
         "loaders": [_describe_loader(loader) for loader in loaders],
         "seed": os.environ.get("PL_GLOBAL_SEED"),
         "precision": trainer.precision,
-        "clipping": trainer.gradient_clip_val,
+        "gradient clipping": trainer.gradient_clip_val,
     }
 
 

@@ -47,7 +47,8 @@ class Run:
                 attempt = attempt.with_checkpoints_under(options.checkpoint_dir)
         else:
             self._standalone = StandaloneRun(
-                {"fit": label, **identity},
+                {"fit": label},
+                identity,
                 root=options.checkpoint_dir,
                 resume=options.resume,
                 alone=True,

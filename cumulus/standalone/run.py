@@ -16,6 +16,7 @@ from cumulus.home import Home
 from cumulus.locks import ProcessLock
 from cumulus.ranks import global_rank, launch_id
 from cumulus.run_folder import RunFolder
+from cumulus.standalone.last_run import LastRun
 from cumulus.standalone.script import Script, slurm_restarts
 from cumulus.standalone.slots import Slot, choosing_lock, read_slots, slot_numbers
 from cumulus.storage import Location
@@ -30,15 +31,16 @@ _STARTED_IN = Path.cwd()
 class StandaloneRun:
     """The newest unfinished run of this command that nobody is running, or else a new one.
 
-    Runs are the same if their script, arguments, working folder, array task and `identity` are. Every rank of a
-    distributed launch may open it on its own, and all get the same `attempt`, unless one opens it `alone` for all.
+    Runs are the same if their script, arguments, working folder, array task, `label` and `traits` are. Every rank of
+    a distributed launch may open it on its own, and all get the same `attempt`, unless one opens it `alone` for all.
     A finished run is resumed too if `script` is the rerun of an execution that was cut short after it.
     `resumable` has the last word on each such run, and is told whether it finished.
     """
 
     def __init__(
         self,
-        identity: Mapping[str, object],
+        label: Mapping[str, object],
+        traits: Mapping[str, object] | None = None,
         *,
         root: "str | os.PathLike[str] | None" = None,
         resume: bool = True,
@@ -53,22 +55,30 @@ class StandaloneRun:
         for private in (self._home.runs, self._home.checkpoints):  # The user may have made the home, open to all.
             private.mkdir(mode=0o700, exist_ok=True)
         file, arguments = _command()
-        slots = Location.parse("checkpoint folder", root or self._home.checkpoints)
-        slots /= _folder_name(file, arguments, identity, in_home=root is None)
+        traits = traits or {}
+        # A named folder may be reached from another machine, where the same script has another path.
+        place = [str(file), str(_STARTED_IN)] if root is None else [file.name]
+        command = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID")]
+        folder = Location.parse("checkpoint folder", root or self._home.checkpoints)
+        slots = folder / _name(file, [*command, {**label, **traits}])
+        self._last = LastRun(self._home, _name(file, [*command, label, folder.url]))
         # Slurm repeats the command as it was, and a request to start fresh was meant for the first time only.
         resume = (resume and _resume_allowed()) or slurm_restarts() > 0
         with choosing_lock(self._home), slots.must_be_writable("checkpoint folder"):
             self._location, self._slot = self._choose(slots, resume)
             self._slot.write(self._location)
+            if resume and self._slot.attempt == 1:
+                self._last.explain_new_run(traits)
+            if traits:
+                self._last.remember(self._location, traits)
             self._presence = self._slot.presence_lock(self._home)
             self._presence.acquire(shared=True)
         self.attempt = self._attempt_of(self._location, self._slot)
-        folder = self.attempt.folder
         self._following: ProcessLock | None = None
         if alone or global_rank() == 0:
-            Destination.from_environment(os.environ, name=file.stem).save_once(folder)
+            Destination.from_environment(os.environ, name=file.stem).save_once(self.attempt.folder)
             self.attempt.events.status("running", f"attempt {self.attempt.number} started")
-            self._following = follow(self._home, folder)
+            self._following = follow(self._home, self.attempt.folder)
 
     def begin(self) -> None:
         """From now until it succeeds, the script counts as unfinished."""
@@ -82,6 +92,7 @@ class StandaloneRun:
             if status == "succeeded":
                 self._slot = replace(self._slot, finished=True)
                 self._slot.write(self._location)
+                self._last.forget()
             self.attempt.events.status(status, message)
             self._following.release()
             self._following = None
@@ -124,11 +135,8 @@ class StandaloneRun:
         )
 
 
-def _folder_name(script: Path, arguments: list[str], identity: Mapping[str, object], *, in_home: bool) -> str:
-    # A named folder may be reached from another machine, where the same script has another path.
-    place = [str(script), str(_STARTED_IN)] if in_home else [script.name]
-    command = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID"), identity]
-    digest = hashlib.sha256(json.dumps(command, sort_keys=True, default=str).encode()).hexdigest()
+def _name(script: Path, facts: object) -> str:
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
     stem = re.sub(r"[^\w-]", "_", script.stem)[:40]
     return f"{stem}-{digest[:12]}"
 

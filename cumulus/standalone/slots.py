@@ -59,10 +59,11 @@ def slot_numbers(command: Location) -> list[int]:
 def read_slots(command: Location) -> list[tuple[Location, Slot]]:
     """Newest first."""
     locations = (command / str(number) for number in slot_numbers(command))
-    return [(location, slot) for location in locations if (slot := _read(location / _RECORD))]
+    return [(location, slot) for location in locations if (slot := read_slot(location))]
 
 
-def _read(record: Location) -> Slot | None:
+def read_slot(location: Location) -> Slot | None:
+    record = location / _RECORD
     try:
         with record.open("rb") as stream:
             return Slot(**decode_record(stream.read(), FORMAT_VERSION, record.url))

@@ -59,6 +59,14 @@ def test_another_run_starts_fresh_and_destroys_nothing(runs, home, config, chang
     assert before.items() <= files(home).items()
 
 
+def test_a_new_run_says_what_sets_it_apart_from_the_interrupted_one(runs, caplog):
+    assert runs.here(SHORT, stop_at="train 0 2") == 75
+    assert runs.here(SHORT | {"seed": 8, "width": 8}) == 0
+    assert runs.here(SHORT | {"seed": 9}) == 0
+    assert caplog.text.count("Starting a new run") == 1
+    assert "differs in its parameter shapes and hyperparameters and seed." in caplog.text
+
+
 def test_a_finished_run_is_not_resumed_and_is_kept(runs, home, caplog):
     assert runs.here(SHORT) == 0
     assert [folder.stat().st_mode & 0o077 for folder in (home.runs, home.checkpoints)] == [0, 0]

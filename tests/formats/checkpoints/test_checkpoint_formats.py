@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from cumulus.errors import NewerFormatError
+from cumulus.standalone.last_run import LastRun
 from lightning_cumulus import CumulusCheckpointIO
 from mlflow_runs import prepare_database
 
@@ -45,6 +46,13 @@ def test_the_records_in_the_runs_folder_are_read(warm, home):
     assert f"Cannot continue MLflow run {run_id}" in output
     assert run_id not in record.read_text()
     assert not mark.exists()
+
+
+def test_the_record_of_a_commands_last_run_is_read(home, caplog, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The sample names its run relative to this.
+    (record,) = home.runs.glob("*.last")
+    LastRun(home, record.stem).explain_new_run({"seed": "1"})
+    assert "differs in its seed" in caplog.text
 
 
 def test_a_later_run_record_is_refused_and_left_alone(warm, tmp_path):
