@@ -112,11 +112,11 @@ class CumulusClient:
         )
 
     def get_status(self, job_id: str) -> JobStatus:
-        return JobStatus.overall(report.status for report in self.list_jobs(job_id))
+        return JobStatus.overall(report.status for report in self._tasks(job_id))
 
     def get_job(self, job_id: str) -> JobReport:
         """All that the queue knows of one job or task."""
-        first, *others = self.list_jobs(job_id)
+        first, *others = self._tasks(job_id)
         if others:
             fix = f"Name one task, from {first.job_id} to {others[-1].job_id}."
             raise InputError("job", job_id, "is an array", fix)
@@ -126,9 +126,7 @@ class CumulusClient:
         """Oldest first: all jobs but those that ended before `ended_since`, or else the tasks of one."""
         if job_id is None:
             return self._backend.reports(ended_since=ended_since)
-        if not (reports := self._backend.reports(JobFolder.of(self.home, job_id).run_id)):
-            raise UnknownJobError.of(job_id)
-        return reports
+        return self._tasks(job_id)
 
     def wait_for_completion(self, job_id: str, timeout: float | None = None) -> JobStatus:
         """The final status. Raises TimeoutError after `timeout` seconds, and the job goes on."""
@@ -165,7 +163,7 @@ class CumulusClient:
 
     def cancel(self, job_id: str, *, wait: bool = True) -> JobStatus:
         """A running job is signalled, and killed after its grace time. One that has ended stays as it is."""
-        self._backend.cancel(self._task_ids(job_id))
+        self._backend.cancel([report.job_id for report in self._tasks(job_id)])
         return self.wait_for_completion(job_id) if wait else self.get_status(job_id)
 
     def hold(self, job_id: str) -> None:
@@ -203,14 +201,18 @@ class CumulusClient:
         return JobFolder.of(self.home, job_id)
 
     def _prepare(self, script: object, options: dict[str, object]) -> Submission:
-        submission = Submission.prepare(validate(JobSpec, {"script": script, **options}, "option"), self.settings)
+        spec = validate(JobSpec, {"script": script, **options}, "option")
+        submission = Submission.prepare(spec, self.home, self.settings)
         self._backend.check(submission.jobs)
         return submission
 
-    def _task_ids(self, job_id: str) -> list[str]:
-        return [report.job_id for report in self.list_jobs(job_id)]
+    def _tasks(self, job_id: str) -> list[JobReport]:
+        """Unlike `list_jobs`, this does not take None for all jobs."""
+        if not (reports := self._backend.reports(JobFolder.of(self.home, job_id).run_id)):
+            raise UnknownJobError.of(job_id)
+        return reports
 
     def _unfinished_ids(self, job_id: str) -> list[str]:
-        if not (job_ids := [report.job_id for report in self.list_jobs(job_id) if not report.status.is_final]):
+        if not (job_ids := [report.job_id for report in self._tasks(job_id) if not report.status.is_final]):
             raise InputError("job", job_id, "has ended", "Submit it again to run it again.")
         return job_ids

@@ -13,6 +13,9 @@ from cumulus.user_text import read_user_text
 from cumulus_scheduler.slurm_options import SlurmSettings
 from cumulus_scheduler.validation import option, validate
 
+DAEMON_SETTINGS = ("allowed_gpus", "minimum_run_seconds", "yield_to_owner", "owner_idle_seconds", "reservations_folder")
+"""These hold for all jobs, as the daemon has them. The others go with each job, as its submitter has them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(SlurmSettings):
@@ -45,18 +48,22 @@ class Settings(SlurmSettings):
     def load(cls, home: Home) -> "Settings":
         values = _read_file(home)
         for item in fields(cls):
-            if text := os.environ.get(f"CUMULUS_{item.name.upper()}"):
+            if text := os.environ.get(variable_for(item.name)):
                 values[item.name] = text
             if get_origin(item.type) is list and isinstance(text := values.get(item.name), str | int | float):
                 values[item.name] = [part.strip() for part in str(text).split(",") if part.strip()]
         return _validated(values, home) if values else cls()
 
 
+def variable_for(setting: str) -> str:
+    return f"CUMULUS_{setting.upper()}"
+
+
 def _validated(values: dict[str, Any], home: Home) -> Settings:
     try:
         return validate(Settings, values, "setting")
     except InputError as error:
-        variable = f"CUMULUS_{error.name.upper()}"
+        variable = variable_for(error.name)
         source = variable if os.environ.get(variable) else home.settings
         raise InputError(error.name, error.value, error.problem, f"{error.fix} It is set in {source}.") from None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cumulus_predictor
+from cumulus.home import Home
 from cumulus.units import GIB, format_size
 from cumulus_scheduler.placement.records import Request
 from cumulus_scheduler.spec import JobSpec
@@ -27,15 +28,15 @@ def fingerprint(spec: JobSpec, code_digest: str) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def size_job(spec: JobSpec, fingerprint: str) -> Sizing:
+def size_job(spec: JobSpec, fingerprint: str, home: Home) -> Sizing:
     """The user's figure comes first, then the job's own measured peak, then its hints, and else it gets whole GPUs."""
     workload = prior = None
     if spec.gpu_count and (spec.model_architecture or spec.training_config):
         workload = cumulus_predictor.workload_from_hints(
             spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.total_gpus
         )
-        prior = cumulus_predictor.estimate(workload)
-    repeat = cumulus_predictor.estimate_repeat(fingerprint, prior) if spec.gpu_count else None
+        prior = cumulus_predictor.estimate(workload, home=home)
+    repeat = cumulus_predictor.estimate_repeat(fingerprint, prior, home=home) if spec.gpu_count else None
     best = repeat or prior
     vram_bytes = minimum_bytes = None
     if not spec.gpu_count:
@@ -55,7 +56,7 @@ def size_job(spec: JobSpec, fingerprint: str) -> Sizing:
         sm_percent=spec.sm_percent or 0,
         cpu_milli=round((spec.cpus or 0) * 1000),
         ram_bytes=spec.ram_request_bytes,
-        gpu_models=tuple(spec.gpu_type),
+        gpu_models=tuple(name for names in spec.gpu_type for part in names.split(",") if (name := part.strip())),
         num_nodes=spec.num_nodes,
     )
     return Sizing(request, explanation, best.to_dict() if best else None, workload.to_dict() if workload else None)

@@ -40,7 +40,7 @@ class Submission:
     env: dict[str, str]
 
     @classmethod
-    def prepare(cls, spec: JobSpec, settings: Settings) -> "Submission":
+    def prepare(cls, spec: JobSpec, home: Home, settings: Settings) -> "Submission":
         spec.check()
         script = find_script(spec.script)
         runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
@@ -68,7 +68,7 @@ class Submission:
         jobs = []
         for index, (task, point) in enumerate(spec.tasks()):
             if (key := fingerprint(task, code_digest)) not in sizings:
-                sizings[key] = size_job(task, key)
+                sizings[key] = size_job(task, key, home)
             job = Job(
                 job_id=f"{job_id}_{index}" if spec.is_array else job_id,
                 name=f"{name}[{index}]" if spec.is_array else name,

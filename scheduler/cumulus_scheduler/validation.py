@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, field, fields
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
@@ -46,10 +47,11 @@ def _convert(item: "Field[Any]", value: object) -> Any:
         return validator.validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
-        # `env` carries secrets, and errors end up in logs.
-        shown = type(first["input"]) if item.name == "env" else first["input"]
+        name, shown = item.name, first["input"]
+        if name == "env":  # It carries secrets, and errors end up in logs.
+            name, shown = " ".join(["env", *map(str, first["loc"][:1])]), type(shown)
         problem = f"is not valid: it {first['msg'].split(' ', 1)[1]}" if " should " in first["msg"] else "is not valid"
-        raise InputError(item.name, shown, problem, fix) from None
+        raise InputError(name, shown, problem, fix) from None
 
 
 def _schema(kind: Any, limits: dict[str, Any]) -> Any:
@@ -66,9 +68,13 @@ def _schema(kind: Any, limits: dict[str, Any]) -> Any:
     if origin is dict:
         return core_schema.dict_schema(_schema(parts[0], {}), _schema(parts[1], {}), **limits)
     if kind is str:
-        return core_schema.no_info_before_validator_function(_path_as_text, core_schema.str_schema(**limits))
+        return core_schema.no_info_before_validator_function(_as_plain, core_schema.str_schema(**limits))
     return {"type": {Any: "any", bool: "bool", int: "int", float: "float"}[kind], **limits}
 
 
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _as_plain(value: object) -> object:
+    """What people pass where text is wanted: paths, truth values and NumPy's numbers. Pydantic takes Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    is_foreign_number = isinstance(value, Real) and not isinstance(value, int | float)
+    return str(value) if isinstance(value, bool) or is_foreign_number else value

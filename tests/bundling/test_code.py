@@ -200,7 +200,7 @@ def test_a_broken_module_travels_since_it_may_never_be_imported(project):
     assert names() == {"pkg/__init__.py", "pkg/old.py"}
 
 
-@pytest.mark.parametrize(("script", "problem"), [("absent.py", "is not a file"), (".", "is not a file")])
+@pytest.mark.parametrize(("script", "problem"), [("absent.py", "is not a file"), (".", "is a folder")])
 def test_a_script_must_be_a_file(project, script, problem):
     with pytest.raises(InputError, match=problem):
         bundle(script)

@@ -15,12 +15,13 @@ from cumulus import CumulusClient, CumulusError, InputError
         ({"priority": True}, "priority True is a truth value"),
         ({"memory_request": "16 gigs"}, r"memory_request '16 gigs' is not a size\. .*'16Gi'"),
         ({"memory_request": "2Gi", "memory_limit": "1Gi"}, "is above memory_limit '1Gi'"),
-        ({"memory_request": "900Ti"}, "can never run here"),
+        ({"memory_request": "900Ti"}, r"can never run here\. .* of RAM\. `cumulus nodes`"),
+        ({"num_nodes": 2}, "Several nodes need Slurm"),
         ({"vram": 8}, r"option 'vram' is unknown\. Did you mean 'vram_gb'"),
         ({"vram_gb": float("nan")}, "vram_gb nan"),
         ({"vram_gb": 80}, r"can never run here: it asks for 80.0 GiB.* 24"),
         ({"gpu_count": 2}, "can never run here"),
-        ({"gpu_type": ["H100"]}, r"can never run here.*H100"),
+        ({"gpu_type": ["A100,H100"]}, r"can never run here.*A100 or H100"),
         ({"gpu_count": 0, "vram_gb": 4}, "needs a GPU"),
         ({"model_architecture": {"num_layer": 12}}, r"'num_layer' .*Did you mean 'num_layers'"),
         ({"model_architecture": {"base_model": "llama-3.1-70b"}}, "can never run here.* from its hints"),
@@ -28,6 +29,7 @@ from cumulus import CumulusClient, CumulusError, InputError
         ({"args": "--epochs 3"}, "args '--epochs 3' .*as a list"),
         ({"args": ["a\0b"]}, "NUL"),
         ({"env": {"A B": "1"}}, "env name 'A B'"),
+        ({"env": {"HF_TOKEN": None}}, "env HF_TOKEN <class 'NoneType'> is not valid"),
         ({"name": "two\nlines"}, "control characters"),
         ({"time_limit": "30"}, r"time_limit '30' is not a duration\. Write it with a unit"),
         ({"requirements_file": "missing.txt"}, r"missing\.txt"),
@@ -58,6 +60,32 @@ def test_an_error_about_env_does_not_show_its_values(cluster):
 
 def test_an_error_about_the_env_flag_does_not_show_its_value(cluster):
     assert "secret" not in cluster.command("submit", "train.py", "--env", "hf_secret", expect=2).stderr
+
+
+def test_a_variable_that_the_running_daemon_lacks_is_refused_until_it_is_restarted(cluster, monkeypatch):
+    cluster.configure(simulated_gpus=[24, 24])
+    cluster.daemon.start()
+    monkeypatch.setenv("CUMULUS_ALLOWED_GPUS", "1")
+    cluster.client = CumulusClient()
+
+    with pytest.raises(InputError, match="CUMULUS_ALLOWED_GPUS '1' does not reach the scheduler"):
+        cluster.submit("")
+    cluster.daemon.stop()
+
+    assert [job.gpus for job in cluster.client.list_jobs(cluster.run(""))] == [["sim-1"]]
+    assert len(list(cluster.home.jobs.iterdir())) == 1
+
+
+def test_what_has_no_effect_on_one_machine_is_pointed_out(cluster, monkeypatch, caplog):
+    cluster.configure(simulated_gpus=[24, 24])
+    cluster.client.dry_run(cluster.script(""))
+    assert caplog.text == ""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+
+    cluster.client.dry_run(cluster.script(""), partition="gpu", qos="high")
+
+    assert "Passing over partition, qos" in caplog.text
+    assert "CUDA_VISIBLE_DEVICES does not keep jobs off" in caplog.text
 
 
 def test_a_notebook_is_refused_rather_than_run_as_python(cluster):

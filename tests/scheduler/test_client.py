@@ -5,6 +5,7 @@ import stat
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from cumulus import CumulusClient, InputError
@@ -197,12 +198,24 @@ def test_a_script_whose_file_name_is_not_one_line_of_utf_8_runs(cluster):
     assert cluster.client.get_job(job_id).name == "caf??"
 
 
-def test_paths_are_taken_wherever_text_is(cluster, tmp_path):
-    source = "import os, sys; print(sys.argv[1], os.environ['DATA'])"
+def test_paths_truth_values_and_numpys_numbers_are_taken_wherever_text_is(cluster, tmp_path):
+    source = "import os, sys; print(*sys.argv[1:], os.environ['DATA'])"
 
-    job_id = cluster.run(source, args=[tmp_path / "out"], env={"DATA": tmp_path}, storage=tmp_path / "copy")
+    job_id = cluster.run(source, args=[tmp_path, True, np.int64(3)], env={"DATA": tmp_path}, storage=tmp_path / "copy")
 
-    assert cluster.output(job_id) == f"{tmp_path / 'out'} {tmp_path}\n"
+    assert cluster.output(job_id) == f"{tmp_path} True 3 {tmp_path}\n"
+
+
+def test_none_does_not_stand_for_all_jobs(cluster):
+    cluster.client.drain()
+    job_id = cluster.submit("")
+
+    for method in (cluster.client.cancel, cluster.client.hold, cluster.client.get_status, cluster.client.get_job):
+        with pytest.raises(InputError, match="None does not exist"):
+            method(None)
+
+    job = cluster.client.get_job(job_id)
+    assert (job.status, job.held) == ("pending", False)
 
 
 def test_a_link_to_itself_is_not_a_result(cluster):

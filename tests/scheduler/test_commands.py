@@ -97,6 +97,7 @@ def test_wait_tells_failure_from_timeout(cluster):
     [
         (["submit", "train.py", "--priority", "11"], "priority '11' is not valid"),
         (["submit", "train.py", "--env", "TOKEN"], "Write NAME=VALUE"),
+        (["submit", "train.py", "--epochs", "3"], "'--epochs' is unknown. The script's own arguments go after --"),
         (["status", "nope"], "job 'nope' does not exist"),
         (["drain", "7"], "'7' is not here"),
     ],

@@ -113,12 +113,17 @@ def collect(
 
 def find_script(script: str | Path) -> Path:
     path = Path(os.path.normpath(expand_home(script).absolute()))
-    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
+    if os.path.isdir(path):  # noqa: PTH112 - Path's own tests raise on a name that is too long.
+        raise InputError("script", str(script), "is a folder", "Name the Python file to run. What it needs goes along.")
+    if not os.path.isfile(path):  # noqa: PTH113
         neighbours = [file.name for file in path.parent.glob("*.py")]
         fix = suggest(path.name, neighbours) if neighbours else f"Give the path of a Python file, from {Path.cwd()}."
         raise InputError("script", str(script), "is not a file", fix)
     if path.suffix == ".ipynb":  # JSON can pass for Python that does nothing.
         raise InputError("script", str(script), "is a notebook", "Convert it with `jupyter nbconvert --to script`.")
+    if path.suffix in (".sh", ".bash", ".sbatch", ".slurm"):
+        fix = "Submit the Python file that it runs, with `env` for its variables."
+        raise InputError("script", str(script), "is a shell script", fix)
     return path
 
 

@@ -46,7 +46,7 @@ def is_satisfied(lines: Sequence[str]) -> bool:
 def ensure_environment(lines: Sequence[str], cache: Path) -> Path:
     """The Python of a cached environment that has `lines` on top of this interpreter's packages.
 
-    Safe to call from several processes, and to kill. pip's output goes to standard output.
+    Safe to call from several processes, and to kill. pip's output goes to standard error.
     """
     # Most jobs install nothing, and should not wait for these imports.
     from cumulus_scheduler.bundling import environments

@@ -30,7 +30,11 @@ def cancel(
 @app.command()
 def hold(job_id: JobId) -> None:
     """Keep a job from running until it is released. A running one is evicted first."""
-    client().hold(job_id)
+    cumulus = client()
+    cumulus.hold(job_id)
+    running = [job.job_id for job in cumulus.list_jobs(job_id) if job.status == "running"]
+    if running and not cumulus.folder(running[0]).job().spec.preemptible:
+        typer.echo("It is not preemptible, so what is running goes on. `cumulus cancel` ends it.", err=True)
 
 
 @app.command()

@@ -3,14 +3,30 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import MISSING
+from difflib import get_close_matches
 from typing import Annotated, Any, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from cumulus.console import JsonFlag
+from cumulus.errors import InputError
 from cumulus_scheduler.cli import submitting
 
 app = typer.Typer()
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Where click's own kinds are kept depends on typer's version.
+            if type(error).__name__ != "NoSuchOption":
+                raise
+            flag = getattr(error, "option_name", "")
+            nearest = get_close_matches(flag, [*submitting.FLAGS, "--dry-run", "--json"], n=1, cutoff=0.75)
+            guess = f"Did you mean {nearest[0]}? " if nearest else ""
+            raise InputError("flag", flag, "is unknown", f"{guess}The script's own arguments go after --.") from None
 
 
 def submit(
@@ -22,11 +38,11 @@ def submit(
     json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Queue a script. Flags that take a list or NAME=VALUE can be repeated.
+    """Queue a script. Its own arguments go after --. Flags that take a list or NAME=VALUE can be repeated.
 
     \b
     cumulus submit train.py --priority 7 -- --epochs 3
-    cumulus submit lora.py --model-architecture base_model=sdxl --training-config batch_size=2
+    cumulus submit train.py --model-architecture base_model=gpt2 --training-config batch_size=8
     cumulus submit job.yaml --sweep=--lr=0.001,0.0003 --max-concurrent 2
     """
     submitting.submit(script=script, args=args, dry_run=dry_run, json=json, **flags)
@@ -47,4 +63,4 @@ def _flags() -> Iterator[inspect.Parameter]:
 
 _own = [item for item in inspect.signature(submit).parameters.values() if item.name != "flags"]
 submit.__signature__ = inspect.Signature([*_own, *_flags()])  # type: ignore[attr-defined]
-app.command()(submit)
+app.command(cls=_Command)(submit)

@@ -112,9 +112,8 @@ class Supervisor:
         rank = self._launch.node_rank * job.spec.ranks_per_node
         exit = self._run([Command(argv, environment, rank)], is_script=False)
         if exit.kind == "failed":
-            raise _Ended(
-                replace(exit, message=f"its requirements could not be installed: {self._output(rank)[-1000:]}")
-            )
+            words = verdict.installers_words(self._output(rank))
+            raise _Ended(replace(exit, message=f"its requirements could not be installed: {words}"))
         if exit.kind != "succeeded":
             raise _Ended(exit)
         return result.read_text().strip()

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import textwrap
 from collections.abc import Sequence
 
 from cumulus.attempt import Outcome
@@ -12,6 +13,7 @@ _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", re.MULTILINE)
 _DOCKER_FOOTER = re.compile(r"^(Run|See) 'docker run --help'.*$", re.MULTILINE)
 _LONGEST_QUOTE = 300
+_MOST_LINES_QUOTED = 8
 
 
 def judge_failure(codes: Sequence[int], outcome: Outcome | None, output: str) -> Exit:
@@ -46,3 +48,9 @@ def judge(codes: Sequence[int], outcome: Outcome | None, cause: Exit | None) -> 
         saved = "it saved a checkpoint" if outcome == "preempted" else "it recorded no checkpoint"
         return Exit("preempted", f"{cause.message}; {saved}", codes[0])
     return cause
+
+
+def installers_words(output: str) -> str:
+    """Short enough for a table: pip lists every version that there is, on the line that names the problem."""
+    lines = output.rpartition(" said:\n")[2].splitlines()[-_MOST_LINES_QUOTED:]
+    return "\n".join(textwrap.shorten(line, _LONGEST_QUOTE // 2, placeholder=" ...") for line in lines)

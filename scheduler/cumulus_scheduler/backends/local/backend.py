@@ -8,6 +8,7 @@ from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler import placement
+from cumulus_scheduler.backends.local.admission import check_jobs, check_variables
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.local.queue import Queue
@@ -27,19 +28,7 @@ class LocalBackend:
         self._daemon = DaemonControl(home)
 
     def check(self, jobs: Sequence[Job]) -> None:
-        machine = Machine(self._home, self._settings, self._settings.simulated_gpus)
-        node = machine.node(machine.gpus())
-        for job in {job.request: job for job in jobs}.values():
-            if job.request.gpu_count and not node.gpus:
-                problem = f"cannot be met: there is no GPU to use. {machine.driver_problem or 'Check allowed_gpus.'}"
-                fix = "Set CUMULUS_SIMULATED_GPUS=24 to try Cumulus on the CPU, or gpu_count=0 for a CPU job."
-                raise InputError("gpu_count", job.request.gpu_count, problem.rstrip("."), fix)
-            # `refusal` loads NumPy, which a job that fits should not wait for.
-            fits = job.request.num_nodes == 1 and node.could_host(job.request)
-            if not fits and (reason := placement.refusal([node], job.request)):
-                problem = f"can never run here: it asks for {job.sizing}. {reason.rstrip('.')}"
-                fix = "Ask for less, or see with `cumulus predict --gpu` what would make it fit."
-                raise InputError("job", job.name, problem, fix)
+        check_jobs(jobs, Machine(self._home, self._settings, self._settings.simulated_gpus), self._settings)
 
     def preview(self, jobs: Sequence[Job]) -> str:
         job, now = jobs[0], time.time()
@@ -56,6 +45,7 @@ class LocalBackend:
     def enqueue(self, jobs: Sequence[Job]) -> None:
         with Queue(self._home) as queue:
             self._daemon.start()
+            check_variables(self._settings, dict(queue.fact("settings")))
             with queue.transaction():
                 current = self._simulated_gpus(queue)
                 if current != self._settings.simulated_gpus and jobs[0].request.gpu_count:

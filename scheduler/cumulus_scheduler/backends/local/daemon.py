@@ -23,7 +23,7 @@ from cumulus_scheduler.backends.local.standby import Standby
 from cumulus_scheduler.backends.local.stopping import mark_stopping, send_stops
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.placement import Share, Start, Wait, schedule
-from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.settings import DAEMON_SETTINGS, Settings
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
@@ -38,8 +38,8 @@ class Daemon:
         self._home, self._queue = home, queue
         self.standby = Standby(home)
         self._attempts = Attempts(home, queue, self.standby)
-        self._settings = Settings.load(home)
         self._settings_time = self._settings_changed_at()
+        self._load_settings()
         self._reasons: dict[str, str] = {}
         self._claims: dict[str, tuple[Share, ...]] = {}
         self._outsider_seen: dict[str, float] = {}
@@ -47,9 +47,9 @@ class Daemon:
 
     def run_pass(self) -> float:
         """Returns how long the next one can wait."""
+        self._reload_settings()
         if not self._queue.has_unfinished():
             return _BUSY_SECONDS
-        self._reload_settings()
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
         gpus = machine.gpus()
         self._attempts.settle(machine, gpus)
@@ -130,11 +130,15 @@ class Daemon:
     def _settings_changed_at(self) -> int | None:
         return self._home.settings.stat().st_mtime_ns if self._home.settings.exists() else None
 
+    def _load_settings(self) -> None:
+        self._settings = Settings.load(self._home)
+        self._queue.set_fact("settings", [(name, getattr(self._settings, name)) for name in DAEMON_SETTINGS])
+
     def _reload_settings(self) -> None:
         if (changed_at := self._settings_changed_at()) != self._settings_time:
             self._settings_time = changed_at
             try:
-                self._settings = Settings.load(self._home)
+                self._load_settings()
             except CumulusError as error:
                 logger.warning("Keeping the earlier settings: %s", error)
 

@@ -181,7 +181,7 @@ class Queue:
         return any(decode_request(request).gpu_count for (request,) in requests)
 
     def fact(self, name: str) -> list[Any]:
-        """What is known of the machine: its `simulated_gpus` and its `drained` GPUs."""
+        """What is known of the machine: its `simulated_gpus`, its `drained` GPUs and its daemon's `settings`."""
         row = self._db.execute("SELECT value FROM machine WHERE name = ?", [name]).fetchone()
         return list(json.loads(row[0])) if row else []
 
