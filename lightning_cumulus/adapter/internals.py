@@ -97,6 +97,17 @@ class Internals:
 
         self.patch(connector, "restore_training_state", restore)
 
+    def watch_weights(self, *, load: Callable[..., None], loaded: Callable[[], None]) -> None:
+        """`load` stands in for the loading of the state dict. `loaded` runs ahead of `on_fit_start`, unless the
+        strategy loads only after that."""
+        self.patch(self.trainer.strategy, "load_model_state_dict", load)
+        self.before(self.trainer.strategy, "setup", loaded)
+
+    def widen_weights(self) -> None:
+        """Lightning converts the module only after loading, which rounds saved doubles to single precision."""
+        if self.trainer.precision == "64-true":
+            self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
+
     def restore_optimizers_if(self, can_load: Callable[[], bool]) -> None:
         """If not, the caller sees to it with `restore_optimizers`."""
         connector = self.trainer._checkpoint_connector
@@ -190,7 +201,7 @@ class Internals:
     def start_epoch_again(self) -> None:
         for loader in self._fit._combined_loader.flattened:
             self.lightning("loops.fit_loop")._set_sampler_epoch(loader, self._fit.epoch_progress.current.processed)
-        self._call_hook("on_train_epoch_start")
+        self.call_hook("on_train_epoch_start")
 
     def continue_training(self, *, after_batch: bool) -> None:
         """The rest of `_FitLoop.run`, from the middle of an epoch."""
@@ -231,7 +242,7 @@ class Internals:
         self.trainer.state.status = self.lightning("trainer.states").TrainerStatus.INTERRUPTED
         self.trainer.state.stage = None
 
-    def _call_hook(self, name: str) -> None:
+    def call_hook(self, name: str) -> None:
         call = self.lightning("trainer.call")
         call._call_callback_hooks(self.trainer, name)
         call._call_lightning_module_hook(self.trainer, name)

@@ -37,7 +37,8 @@ class Owner:
         marks = {name: (outline(value), _version(value)) for name, value in items.items()}
         changed = [name for name, mark in marks.items() if mark != self._initial.get(name)]
         values = {name: plain.detached(items[name]) for name in self._choose(items, changed)}
-        return {"values": values, "others": {name: marks[name][0] for name in changed if name not in values}}
+        compared = [name for name in items if name in changed or self._is_always_compared(name)]
+        return {"values": values, "others": {name: marks[name][0] for name in compared if name not in values}}
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         """Returns the names of those that differ from what they were."""
@@ -50,6 +51,9 @@ class Owner:
     def _choose(self, items: dict[str, Any], changed: list[str]) -> Iterable[str]:
         """Those to save."""
         return ()
+
+    def _is_always_compared(self, name: str) -> bool:
+        return False
 
     def _put(self, name: str, value: Any) -> None:
         vars(self.owner)[name] = plain.merged(vars(self.owner).get(name), value)
@@ -106,6 +110,10 @@ class HookOwner(Owner):
                 is_wanted = name in self._aggregates and _has_grown(value, self._aggregates[name])
             if is_wanted and plain.size_bytes(value) <= MOST_BYTES and plain.is_plain(value):
                 yield name
+
+    def _is_always_compared(self, name: str) -> bool:
+        """A start hook's copy of the first weights never changes, but a resumed run's is one of later weights."""
+        return name in self._arrays or name.endswith(_STATE)
 
     def _put(self, name: str, value: Any) -> None:
         if not name.endswith(_STATE):

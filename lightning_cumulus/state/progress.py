@@ -19,7 +19,8 @@ from lightning_cumulus.state.attributes import Attributes, map_style_dataset
 from lightning_cumulus.state.buckets import BucketOrder
 from lightning_cumulus.state.module import Randomness, load_module_state, module_state
 from lightning_cumulus.state.outline import outline
-from lightning_cumulus.state.start_hooks import StartHooks
+from lightning_cumulus.state.start_hooks import StartHooks, has_own_start_hooks
+from lightning_cumulus.state.weights import Weights
 
 Stage = Literal["before_batch", "after_batch", "finished"]
 """After a batch, any validation that is due on it is still to come."""
@@ -41,6 +42,7 @@ class Progress:
         self._changed_skippable = False
         self._attributes: Attributes | None = None
         self._anew: list[str] = []
+        self._weights: Weights | None = None
         self.buckets = BucketOrder(None)
 
     def close(self) -> None:
@@ -112,6 +114,9 @@ class Progress:
         """Lightning is about to restore its own part of a checkpoint that `take_up` will be given."""
         saved = checkpoint[KEY]
         pruning.prepare(self._trainer.lightning_module, checkpoint["state_dict"], saved["pruned"])
+        self._internals.widen_weights()
+        if has_own_start_hooks(self._trainer):
+            self._weights = Weights(self._internals, checkpoint)
         if saved["is_own"]:
             shapes = saved["optimizers"]
             self._internals.restore_optimizers_if(lambda: optimizers.can_load(self._trainer, shapes))
@@ -121,9 +126,16 @@ class Progress:
         internals, module, saved = self._internals, self._trainer.lightning_module, checkpoint[KEY]
         stage: Stage = saved["stage"]
         internals.forget_restart()
+        if self._weights is not None:
+            self._weights.hold()
         pruning.restore(module, saved["pruned"])
         if stage != "finished":
             stage = self._enter_epoch(checkpoint, state)
+        elif self._weights is not None and self._weights.lacks_layers:
+            internals.call_hook("on_train_start")
+        if self._weights is not None:
+            self._weights.put_back()
+            pruning.restore(module, saved["pruned"])
         if saved["is_own"]:
             optimizers.reshape(self._trainer, saved["optimizers"])
         internals.restore_optimizers(checkpoint)
@@ -149,7 +161,7 @@ class Progress:
         if anew:
             more = f" and {len(anew) - _MOST_NAMED} more" if len(anew) > _MOST_NAMED else ""
             notices.append(
-                f"These attributes had changed in training, and start anew: {', '.join(anew[:_MOST_NAMED])}{more}. "
+                f"These attributes are not what they were, and start anew: {', '.join(anew[:_MOST_NAMED])}{more}. "
                 "If training depends on them, this resume is not exact. Save them in the module's "
                 "`on_save_checkpoint`, or in the `state_dict` of a callback or the DataModule."
             )

@@ -41,10 +41,12 @@ def restore(module: torch.nn.Module, saved: Pruned) -> None:
     for path, tensors in saved.items():
         place, _, name = path.rpartition(".")
         part = module.get_submodule(place)
-        device = getattr(part, f"{name}_orig" if _is_pruned(part, name) else name).device
         if not _is_pruned(part, name):
-            prune.custom_from_mask(part, name, tensors["mask"].to(device))
-        setattr(part, name, tensors["product"].to(device))
+            prune.identity(part, name)
+        original = getattr(part, f"{name}_orig")
+        original.detach().copy_(tensors["original"])
+        getattr(part, f"{name}_mask").copy_(tensors["mask"])
+        setattr(part, name, tensors["product"].to(original.device))
 
 
 def _pruned(module: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:

@@ -9,27 +9,25 @@ from typing import Any
 
 from cumulus.snapshot import snapshot
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.checkpoints.files import KEY
 from lightning_cumulus.state.module import Randomness
 from lightning_cumulus.state.outline import is_library
+
+_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 
 
 class StartHooks:
     def __init__(self, internals: Internals, between: Callable[[], object]) -> None:
         """`between` is called after `on_train_start`, ahead of each epoch's hooks."""
         self._internals, self._trainer, self._between = internals, internals.trainer, between
-        self._has_own = _has_own_start_hooks(self._trainer)
+        self._has_own = has_own_start_hooks(self._trainer)
         self._randomness = Randomness(self._trainer)
         self.drew_from: dict[str, Any] = {}
         """The generators before each of the two, so that the script's hooks draw the same again."""
         internals.watch_starts(training=lambda: self._note("training"), epoch=self._epoch_starts)
 
     def run_again(self, checkpoint: dict[str, Any], drew_from: dict[str, Any]) -> None:
-        """The optimizers' state is still to be loaded from `checkpoint`."""
-        module, weights = self._trainer.lightning_module, {}
+        """The weights are still to be put back, and the optimizers' state to be loaded from `checkpoint`."""
         if self._has_own:
-            skipped = checkpoint[KEY]["left_out"]
-            weights = snapshot({name: value for name, value in module.state_dict().items() if name not in skipped})
             # An optimizer goes on with the very tensors that it was loaded from, if they are on its device.
             checkpoint["optimizer_states"] = snapshot(checkpoint["optimizer_states"])
         self._rewind(drew_from.get("training"))
@@ -37,8 +35,6 @@ class StartHooks:
         self._rewind(drew_from.get("epoch"))
         self._epoch_starts()
         self._internals.start_epoch_again()
-        if weights:
-            module.load_state_dict(weights, strict=False)
         self._internals.restore_callbacks_and_datamodule(checkpoint)
 
     def _epoch_starts(self) -> None:
@@ -54,7 +50,7 @@ class StartHooks:
             self._randomness.restore(generators)
 
 
-def _has_own_start_hooks(trainer: Any) -> bool:
+def has_own_start_hooks(trainer: Any) -> bool:
     owners = (trainer.lightning_module, *trainer.callbacks)
-    hooks = (getattr(owner, name) for owner in owners for name in ("on_train_start", "on_train_epoch_start"))
+    hooks = (getattr(owner, name) for owner in owners for name in _HOOKS)
     return not all(inspect.isroutine(hook) and is_library(hook) for hook in hooks)

@@ -78,6 +78,12 @@ def test_a_long_validation_is_left_and_run_again_with_the_weights_from_before_it
     assert runs.trace() == expected
 
 
+def test_double_precision_keeps_its_last_bits(runs):
+    config = {"trainer": {"precision": "64-true", "max_epochs": 1}}
+    assert [runs.here(config, stop_at="train 0 2"), runs.here(config)] == [75, 0]
+    assert runs.trace() == runs.uninterrupted(config)
+
+
 def test_a_signal_during_accumulation_waits_for_the_optimizer_step(runs):
     assert runs.here({"trainer": {"accumulate_grad_batches": 3}}, stop_at="train 0 0") == 75
     assert runs.batches() == [(0, 0), (0, 1), (0, 2)]

@@ -155,6 +155,9 @@ def test_other_attributes_start_anew_and_are_named_unless_the_script_saves_them(
             self.steps = checkpoint["steps"]
 
     class Counter(toy.pl.Callback):
+        def on_train_start(self, trainer, module):
+            self.first = copy.deepcopy(module.blocks)
+
         def on_before_optimizer_step(self, trainer, module, optimizer):
             self.count = trainer.datamodule.level = trainer.train_dataloader.dataset.level = trainer.global_step
 
@@ -164,8 +167,8 @@ def test_other_attributes_start_anew_and_are_named_unless_the_script_saves_them(
     assert runs.execute(script(lambda: [models[1], Counter()])) == 0
     assert (models[1].seen, models[1].head.calls) == ([4, 5], 2)
     assert (
-        "start anew: module.seen, module.is_ready, module.memory, Counter.count, module.body.bank, "
-        "module.head.calls, module.head.labels, Data.level, Samples.level. "
+        "start anew: module.seen, module.is_ready, module.memory, Counter.count, Counter.first.state_dict(), "
+        "module.body.bank, module.head.calls, module.head.labels, Data.level, Samples.level. "
     ) in caplog.text
 
 
@@ -192,6 +195,41 @@ def test_start_hooks_draw_the_same_again(resumes_exactly):
             self.epoch_weight = self.scale * float(torch.rand(()))
 
     resumes_exactly(lambda: [Resampling()])
+
+
+class Distilling(toy.Model):
+    def on_fit_start(self):
+        torch.nn.init.eye_(self.head.weight)
+        torch.nn.utils.parametrizations.weight_norm(self.blocks[0])
+
+    def on_train_start(self):
+        self.teacher = copy.deepcopy(self.head).requires_grad_(False)
+
+    def forward(self, features):
+        return super().forward(features) + (self.teacher.weight.sum(1) if hasattr(self, "teacher") else 0)
+
+
+def test_start_hooks_that_initialise_weights_or_add_layers(resumes_exactly):
+    resumes_exactly(lambda: [Distilling()])
+
+
+def test_a_finished_fit_gets_the_layers_that_its_start_hooks_added(runs):
+    assert runs.execute(script(lambda: [Distilling()], max_epochs=1), SLURM_JOB_ID=7) == 0
+    assert (
+        runs.execute(script(lambda: [Distilling()], max_epochs=1), "again", SLURM_JOB_ID=7, SLURM_RESTART_COUNT=1) == 0
+    )
+    assert runs.trace("again") == runs.trace()[-1:]
+
+
+def test_layers_that_nothing_adds_again_fail_the_resume(runs, caplog):
+    class Growing(toy.Model):
+        def on_train_epoch_end(self):
+            self.blocks.append(torch.nn.Linear(16, 16))
+
+    assert runs.execute(script(lambda: [Growing()]), stop_at="train 1 1") == 75
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*blocks\.2"):
+        runs.execute(script(lambda: [Growing()]))
+    assert "`on_load_checkpoint` can add what training had added" in caplog.text
 
 
 class Unfreezing(toy.Model):
