@@ -32,6 +32,8 @@ TINY_LLAMA = {
 # The batch size chooses what the stand-in does.
 STAND_IN = """
 import json, os, sys, time
+from cumulus.vram.history import History
+from cumulus.vram.profile import Profile
 for line in sys.stdin:
     size = json.loads(line).get("workload", {}).get("batch_size")
     if size == 4:
@@ -39,6 +41,7 @@ for line in sys.stdin:
         time.sleep(600)
     machine = {"gpu_name": "Tesla T4", "total_bytes": 15 * 2**30, "has_bf16": False, "versions": {"torch": "2.13.0"}}
     profile = {"gpu_name": "Tesla T4", "allocated_bytes": 2**30, "oom": size == 2}
+    History().add([Profile(**profile)])  # As the meter does outside a job.
     reply = {None: machine, 3: {"error": "It broke."}, 5: {"profile": None}}.get(size, {"profile": profile})
     print(json.dumps(reply), flush=True)
 """
@@ -105,10 +108,11 @@ def test_the_time_limit_ends_a_stuck_workload_and_keeps_the_earlier_ones(sweep, 
     assert len(History().profiles()) == 1
 
 
-def test_a_bad_row_is_reported_before_anything_runs(sweep):
-    result = sweep(["small,1,,", "small,many,,"])
+@pytest.mark.parametrize(("row", "message"), [("small,many,,", "batch_size 'many'"), ("smal,1,,", "model 'smal'")])
+def test_a_bad_row_is_reported_before_anything_runs(sweep, row, message):
+    result = sweep(["small,1,,", row])
     assert (result.status, History().profiles()) == (2, [])
-    assert "line 3: batch_size 'many'" in result.err
+    assert f"line 3: {message}" in result.err
 
 
 def test_the_standard_sweep_starts_with_sdxl_flux_and_lightning():

@@ -68,6 +68,7 @@ def profile(
 
 def read_cases(path: Path, model: str | None = None) -> list["Case"]:
     """A mistake in any row is reported before the GPU's time is spent on the others."""
+    from cumulus_predictor.catalogue.models import load_model
     from cumulus_predictor.commands import workloads
     from cumulus_predictor.profiling.sweep import Case
 
@@ -75,10 +76,11 @@ def read_cases(path: Path, model: str | None = None) -> list["Case"]:
     for row in workloads.read_rows(path, ["loop"]):
         try:
             case = Case(workloads.row_workload(row, path.absolute(), {}), str(row.values.get("loop", "plain")).lower())
+            if (model or "").lower() in (case.workload.model or "").lower():
+                load_model(case.workload)
+                cases.append(case)
         except CumulusError as error:
             raise CumulusError(f"{path}, {row.place}: {error}") from None
-        if (model or "").lower() in (case.workload.model or "").lower():
-            cases.append(case)
     if not cases:
         problem = f"has no model with {model!r} in its name" if model else "holds no workloads"
         raise InputError("file", str(path), problem, "`cumulus profile --list` shows the standard sweep.")

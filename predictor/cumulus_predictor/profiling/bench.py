@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cumulus.errors import CumulusError
@@ -45,18 +46,17 @@ class Bench:
 
     def __init__(self, deadline: float, device: str = "cuda") -> None:
         self._deadline, self._device = deadline, device
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # The allocator is set up as each workload says, whatever the caller's shell has.
-        environment = {name: value for name, value in outside_job().items() if name not in ALLOCATOR_VARIABLES}
-        self._worker = subprocess.Popen(
-            WORKER,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # Asking whether CUDA is there must not start it, or the worker could not fork.
-            env={**environment, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
-            start_new_session=True,
-        )
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._scratch.name) / "worker.log"
+        with self._log.open("wb") as log:
+            self._worker = subprocess.Popen(
+                WORKER,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=_environment(self._scratch.name),
+                start_new_session=True,
+            )
 
     def machine(self) -> Machine:
         """The first GPU that CUDA shows."""
@@ -72,7 +72,7 @@ class Bench:
             os.killpg(self._worker.pid, signal.SIGKILL)
         with suppress(BrokenPipeError):
             self._worker.__exit__(None, None, None)
-        self._log.close()
+        self._scratch.cleanup()
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         requests, replies = self._worker.stdin, self._worker.stdout
@@ -85,10 +85,21 @@ class Bench:
         if left <= 0 or not select.select([replies], [], [], min(left, 10**6))[0]:
             raise TimeIsUpError
         if not (line := replies.readline()):
-            self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
             raise CumulusError(f"The measuring process has ended. {last_words}".strip())
         reply: dict[str, Any] = json.loads(line)
         if "error" in reply:
             raise CumulusError(reply["error"])
         return reply
+
+
+def _environment(scratch: str) -> dict[str, str]:
+    return {
+        # The allocator is set up as each workload says, whatever the caller's shell has.
+        **{name: value for name, value in outside_job().items() if name not in ALLOCATOR_VARIABLES},
+        # Asking whether CUDA is there must not start it, or the worker could not fork.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # The meter adds what it reads to its home's history, where it would be a second profile without a workload.
+        "CUMULUS_HOME": scratch,
+        "TMPDIR": scratch,
+    }

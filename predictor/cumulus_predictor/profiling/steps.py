@@ -36,8 +36,9 @@ def fill_weights(job: Job, device: str) -> None:
     networks = nn.ModuleList([*job.companions, job.model])
     for tensor in (*networks.parameters(), *networks.buffers()):
         filled = torch.zeros_like(tensor, device=device)
+        is_weight = isinstance(tensor, nn.Parameter)
         if tensor.is_floating_point():
-            filled.uniform_(-_WEIGHT_SPREAD * isinstance(tensor, nn.Parameter), _WEIGHT_SPREAD)
-        if isinstance(tensor, nn.Parameter):
+            filled.uniform_(-_WEIGHT_SPREAD if is_weight else 0, _WEIGHT_SPREAD)  # A buffer may be a variance.
+        if is_weight:
             filled = nn.Parameter(filled, tensor.requires_grad)
         torch.utils.swap_tensors(tensor, filled)

@@ -10,9 +10,6 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from cumulus_predictor.jobs.loop import Job
 from cumulus_predictor.plan import Plan
 
-# The weights are in their type already, so Lightning is left with the scaling of fp16 gradients.
-_PRECISIONS: dict[str | None, Any] = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
-
 
 class _Module(LightningModule):
     def __init__(self, job: Job) -> None:
@@ -21,9 +18,7 @@ class _Module(LightningModule):
         self.networks = torch.nn.ModuleList([*job.companions, job.model])
 
     def training_step(self, _batch: object) -> torch.Tensor:
-        # The job enters autocast itself, for just the networks that its workload says run in it.
-        with torch.autocast(self.device.type, enabled=False):
-            return self._job.forward()[0]
+        return self._job.forward()[0]
 
     def configure_optimizers(self) -> Any:
         return self._job.optimizers
@@ -35,13 +30,17 @@ class _StayingOnDevice(SingleDeviceStrategy):
 
 
 def fit(job: Job, plan: Plan, device: str, steps: int) -> None:
+    """The job enters autocast itself, and Lightning gets no `precision`.
+
+    Its gradient scaler holds no memory to speak of, but it skips each update whose gradients overflow. In so few steps
+    that can be all of them, and the optimizer's state would be missing from the peak.
+    """
     accumulated = max(plan.micro_batches)
     trainer = Trainer(
         accelerator=device,
         devices=1,
         strategy=_StayingOnDevice("cuda:0" if device == "cuda" else device),
         plugins=[LightningEnvironment()],
-        precision=_PRECISIONS.get(plan.workload.autocast_dtype, "32-true"),
         accumulate_grad_batches=accumulated,
         max_epochs=1,
         barebones=True,

@@ -19,13 +19,9 @@ from cumulus_predictor.profiling.bench import ALLOCATOR_VARIABLES, WORKER
 
 Message = dict[str, Any]
 
-_FOR_EVERY_WORKLOAD = ("torch", "transformers.modeling_utils", "peft")
-_FOR_LIGHTNING = "lightning.pytorch"
-_FOR_DIFFUSION = "diffusers.models.modeling_utils"
-
 
 def main() -> None:
-    if len(sys.argv) > 1:
+    if len(sys.argv) > 1:  # Started afresh for one request.
         _serve(Path(sys.argv[1]))
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not pass for a reply.
@@ -39,8 +35,11 @@ def main() -> None:
 def _preload(request: Message) -> None:
     names = ["torch"]
     if request["task"] == "measure":
-        names += [*_FOR_EVERY_WORKLOAD, *[_FOR_LIGHTNING] * (request["loop"] == "lightning")]
-        names += [_FOR_DIFFUSION] * ("vae" in request["workload"])
+        names += ["transformers.modeling_utils", "peft"]
+        if request["loop"] == "lightning":
+            names.append("lightning.pytorch")
+        if "vae" in request["workload"]:  # A diffusion job always says what becomes of it.
+            names.append("diffusers.models.modeling_utils")
     for name in names:
         with suppress(ImportError):  # A workload that needs it will say so.
             import_module(name)
