@@ -93,6 +93,13 @@ def test_list_filters_and_keeps_the_newest(cumulus, home):
     assert "\x1b" not in shown
 
 
+def test_list_finds_a_gpu_by_any_of_its_names(cumulus):
+    History().add([profile(id="large", gpu_name="NVIDIA A100-SXM4-80GB"), profile(gpu_name="NVIDIA A100-PCIE-40GB")])
+    assert [item["id"] for item in cumulus("history --gpu a100_80gb --json").json] == ["large"]
+    assert len(cumulus("history --gpu a100 --json").json) == 2
+    assert "No profile matches" in cumulus("history --gpu abacus").out
+
+
 def test_a_table_of_measurements_as_a_spreadsheet_saves_it(cumulus):
     Path("clean.csv").write_text(HEADER + ROW)
     Path("saved.csv").write_text(f"Runs\n{HEADER.upper().replace(',', ';')}gpt2;T4;4;1,073,741,824;2 GiB;FALSE\n")
@@ -106,6 +113,7 @@ def test_a_table_of_measurements_as_a_spreadsheet_saves_it(cumulus):
     ("row", "message"),
     [
         ("gpt2,T4,4,,,false", "no measurement"),
+        ("gpt2,Unheard-of,4,,,true", "Add gpu_total_bytes"),
         ("gpt2,T4,4,12,,false", "add a unit"),
         ("gpt2,T4,4,-5,,false", "allocated_bytes '-5'"),
         ("gpt2,T4,4,3 GiB,2 GiB,false", "impossible"),
@@ -124,6 +132,14 @@ def test_one_invalid_row_stops_the_whole_import(cumulus, row, message):
     assert message in result.err
     counts = cumulus("history import --no-train --skip-invalid --json in.csv").json
     assert counts == {"imported": 1, "already_known": 0, "invalid": 1}
+
+
+def test_a_bare_out_of_memory_record_raises_the_bound_above_its_gpu(cumulus):
+    job = Workload(model="gpt2", gpu="T4", batch_size=1)
+    assert estimate(job).required_bytes < 15 * GIB
+    Path("in.csv").write_text(f"{HEADER}gpt2,T4,1,,,true\n")
+    assert cumulus("history import --no-train in.csv").status == 0
+    assert estimate(job).required_bytes > 15 * GIB
 
 
 def test_an_estimate_is_not_a_measurement(cumulus):

@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +18,7 @@ from cumulus.units import GIB, MIB, parse_size
 from cumulus.vram.history import FORMAT_VERSION
 from cumulus.vram.profile import Profile
 from cumulus.workload import Workload, read_count, read_flag
+from cumulus_predictor.catalogue.gpus import find_gpu
 from cumulus_predictor.commands.tables import Row, Table, write_csv
 from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
 from cumulus_predictor.repeats import is_plausible
@@ -80,7 +81,7 @@ def _flat(profile: Profile) -> dict[str, Any]:
 def read_file(path: Path) -> tuple[list[Profile], list[str]]:
     """The valid rows, and what is wrong with each of the others."""
     columns = (*_PROFILE_FIELDS, *_PEAKS, *WORKLOAD_COLUMNS, *_SIGNS_OF_AN_ESTIMATE, "format_version")
-    table = Table(path, columns, ("gpu_name", "gpu"), LARGEST_IMPORT_BYTES)
+    table = Table(path, columns, ("gpu", "gpu_name"), LARGEST_IMPORT_BYTES)
     profiles, problems = [], []
     for row in table:
         try:
@@ -106,11 +107,22 @@ def _profile(row: Row, path: Path) -> Profile:
     if "id" not in read:  # From its content, so that importing a file twice adds nothing.
         read["id"] = hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:32]
     profile = Profile(**read)
-    if not (profile.oom or any(read.get(name) for name in _PEAKS.values())):
-        raise CumulusError(f"It has no measurement. Fill in one of {', '.join(_PEAKS)}, or set oom to true.")
+    if not any(read.get(name) for name in _PEAKS.values()):
+        if not profile.oom:
+            raise CumulusError(f"It has no measurement. Fill in one of {', '.join(_PEAKS)}, or set oom to true.")
+        profile = replace(profile, limit_bytes=profile.limit_bytes or _whole_gpu(profile))
     if not is_plausible(profile):
         raise CumulusError("Its figures are impossible: allocated is above reserved, or a peak above the GPU's memory.")
     return profile
+
+
+def _whole_gpu(profile: Profile) -> int:
+    """All that a bare out-of-memory record says is that the job needs more than this."""
+    if profile.gpu_total_bytes:
+        return profile.gpu_total_bytes
+    if gpu := find_gpu(profile.gpu_name):
+        return gpu.usable_bytes
+    raise InputError("gpu", profile.gpu_name, "ran out of memory, and its size is not known", "Add gpu_total_bytes.")
 
 
 def _workload(row: Row, nested: object, path: Path) -> dict[str, Any]:

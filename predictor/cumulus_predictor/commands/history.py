@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Model = Annotated[str | None, typer.Option(metavar="TEXT", help="Only models with this in their name.")]
-Gpu = Annotated[str | None, typer.Option(metavar="TEXT", help="Only GPUs with this in their name.")]
+Gpu = Annotated[str | None, typer.Option(metavar="TEXT", help="Only this GPU, or those with this in their name.")]
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="The newest N. Text shows 20, and JSON all.")]
 
 _ROWS_SHOWN = 20
@@ -51,6 +51,8 @@ def list_profiles(model: Model = None, gpu: Gpu = None, limit: Limit = None, jso
     profiles = _selected(model, gpu)
     if json:
         exchange.write_json(sys.stdout, profiles[-limit:] if limit else profiles)
+    elif not profiles and (model or gpu):
+        print("No profile matches. `cumulus history` lists them all.")
     elif not profiles:
         print("No profiles. Jobs on real GPUs add them, and so do `cumulus profile` and `cumulus history import`.")
     else:
@@ -123,8 +125,16 @@ def _selected(model: str | None, gpu: str | None) -> list["Profile"]:
     return [
         profile
         for profile in sorted(History().profiles(), key=lambda profile: profile.recorded_at)
-        if (model or "").lower() in _model(profile).lower() and (gpu or "").lower() in profile.gpu_name.lower()
+        if (model or "").lower() in _model(profile).lower() and (not gpu or _ran_on(profile, gpu))
     ]
+
+
+def _ran_on(profile: "Profile", gpu: str) -> bool:
+    """Part of the name will do, and so will any name of that card: "a100_80gb" finds "NVIDIA A100-SXM4-80GB"."""
+    from cumulus_predictor.catalogue.gpus import find_gpu
+
+    card = find_gpu(gpu)
+    return gpu.lower() in profile.gpu_name.lower() or (card is not None and card == find_gpu(profile.gpu_name))
 
 
 def _model(profile: "Profile") -> str:
