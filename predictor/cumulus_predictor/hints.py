@@ -1,5 +1,6 @@
 """Reads the `model_architecture` and `training_config` dictionaries that a job is submitted with."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -47,13 +48,9 @@ def workload_from_hints(
     values |= {**_model(architecture), "mode": workload_type, "gpu_count": gpu_count}
     if workload_type != "inference":
         values.setdefault("late_zero_grad", True)  # Lightning's order, which never needs less than the other.
-    if "peft" in training:
-        if read_flag("peft", training["peft"]):
-            values.setdefault("lora_rank", _USUAL_RANK)
-        elif values.get("lora_rank"):
-            raise InputError("peft", training["peft"], "contradicts lora_rank", "Set peft to True, or drop lora_rank.")
+    values["lora_rank"] = rank = _lora_rank(values.get("lora_rank"), training.get("peft"))
     if "precision" in training:
-        values = _dtypes(training["precision"], frozen=workload_type == "inference" or "lora_rank" in values) | values
+        values = _dtypes(training["precision"], frozen=workload_type == "inference" or bool(rank)) | values
     workload = Workload.from_dict(values)
     if workload.model or workload.config:
         _check_type(architecture.get("architecture_type"), workload)
@@ -100,6 +97,17 @@ def _model(architecture: dict[str, Any]) -> dict[str, Any]:
     return {"config": {"model_type": sketch.MODEL_TYPE, **sizes}, "parameters": total or None}
 
 
+def _lora_rank(given: Any, peft: object) -> int | None:
+    rank = Workload(lora_rank=given).lora_rank
+    if peft is None:
+        return rank
+    if read_flag("peft", peft):
+        return rank or _USUAL_RANK
+    if rank:
+        raise InputError("peft", peft, "contradicts lora_rank", "Set peft to True, or drop lora_rank.")
+    return None
+
+
 def _check_type(kind: str | None, workload: Workload) -> None:
     actual = "diffusion" if load_model(workload).is_diffusion else "transformer"
     if kind not in (None, actual):
@@ -115,6 +123,6 @@ def _dtypes(precision: object, frozen: bool) -> dict[str, str]:
 
 
 def _is_guided(scale: object) -> bool:
-    if isinstance(scale, bool) or not isinstance(scale, int | float) or not 0 <= scale < 1000:
+    if not re.fullmatch(r"\d{1,3}(\.\d*)?", text := str(scale).strip()):
         raise InputError("cfg_scale", scale, "is not a guidance scale", "Use a number such as 7.5.")
-    return scale > 1
+    return float(text) > 1

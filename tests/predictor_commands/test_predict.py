@@ -47,6 +47,11 @@ def test_exit_status_tells_fit_from_no_fit_from_error(cumulus):
     assert cumulus(JOB, "--gpu", "abacus").status == 2
 
 
+@pytest.mark.parametrize("gpu", ["8Gi", "8 GB", "8192MiB"])
+def test_a_gpus_size_is_read_as_its_box_or_nvidia_smi_gives_it(cumulus, gpu):
+    assert cumulus("predict small --json --no-advice --gpu", gpu).json["usable_bytes"] == 8 * 2**30
+
+
 @pytest.mark.parametrize("gpu", ["6Gi", "t4", "h100"])
 def test_the_largest_batch_is_the_last_that_gets_its_verdict(cumulus, gpu):
     largest = cumulus(JOB, "--json", "--gpu", gpu).json["largest_batch_size"]

@@ -135,6 +135,17 @@ def test_an_entry_may_be_a_jobs_hints(cumulus):
     assert answer == estimate(workload_from_hints(**entry)).to_dict()
 
 
+def test_hints_with_a_rank_of_zero_train_fp32_weights():
+    job = workload_from_hints({"base_model": "gpt2", "lora_rank": 0}, {"precision": "fp16", "cfg_scale": "7.5"})
+    assert (job.lora_rank, job.weights_dtype, job.autocast_dtype) == (None, "fp32", "fp16")
+
+
+def test_text_shows_each_note_once(cumulus):
+    shown = cumulus("predict --from", saved("gpus.csv", "model,gpu\nsmall,T4\nsmall,abacus\nsmall,abacus\n")).out
+    (note,) = shown.splitlines()[4:]
+    assert note.startswith("Row 2 and 1 more: GPU 'abacus'")
+
+
 def test_a_misspelt_column_gets_a_warning(cumulus):
     result = cumulus("predict --from", saved("typo.csv", "model,sequence_lenght,owner\nsmall,64,x\n"))
     assert result.err == "Warning: column 'sequence_lenght' is ignored. Did you mean 'sequence_length'?\n"

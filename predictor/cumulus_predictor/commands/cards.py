@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from cumulus.errors import InputError
-from cumulus.units import GIB
+from cumulus.units import GIB, MIB
 from cumulus_predictor.catalogue.gpus import Gpu, require_gpu
 
-_SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?gi?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([gm])i?b?", re.IGNORECASE)
 _LARGEST_GIB = 4096
 
 
@@ -28,6 +28,8 @@ class Card:
         """A catalogue name, or a size. "24GB" means 24 GiB, as it does on a GPU's box."""
         if not (match := _SIZE.fullmatch(text.strip())):
             return cls.of(require_gpu(text))
-        if not 0.1 <= float(match[1]) <= _LARGEST_GIB:
+        unit = match[2].upper()
+        size = round(float(match[1]) * (GIB if unit == "G" else MIB))
+        if not GIB // 10 <= size <= _LARGEST_GIB * GIB:
             raise InputError("gpu", text, "is not the size of a GPU", f"Use 0.1Gi to {_LARGEST_GIB}Gi.")
-        return cls(f"{match[1]} GiB", round(float(match[1]) * GIB))
+        return cls(f"{match[1]} {unit}iB", size)

@@ -86,4 +86,14 @@ def many_estimates(names: Sequence[object], answers: Sequence[Answer]) -> list[s
         rows.append([str(number), text.shortened(name), *sizes, answer.get("method", ""), answer.get("verdict", "")])
     header, *lines = text.columns(rows, right={0, *range(2, 2 + len(_FIGURES))})
     errors = (f"  Error: {printable(answer['error'])}" if "error" in answer else "" for answer in answers)
-    return [header, *map(str.__add__, lines, errors)]
+    return [header, *(line + error for line, error in zip(lines, errors, strict=True)), *_notes_by_row(answers)]
+
+
+def _notes_by_row(answers: Sequence[Answer]) -> Iterator[str]:
+    """Each once, since a note may say that part of a model is missing from its row's figures."""
+    numbers: dict[str, list[int]] = {}
+    for number, answer in enumerate(answers, start=1):
+        for note in answer.get("notes", ()):
+            numbers.setdefault(note, []).append(number)
+    for note, (first, *others) in numbers.items():
+        yield printable(f"Row {first}{f' and {len(others):,} more' if others else ''}: {note}")

@@ -39,8 +39,7 @@ def bar(share: float) -> str:
 
 def show(lines: Sequence[str]) -> None:
     """Styles are dropped unless the output is a terminal."""
-    encoding = sys.stdout.encoding or "utf-8"
-    typer.echo("\n".join(lines).encode(encoding, "replace").decode(encoding))
+    typer.echo("\n".join(lines))
 
 
 def counted(count: int, noun: str) -> str:
