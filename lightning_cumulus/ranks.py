@@ -11,8 +11,13 @@ from cumulus.errors import CumulusError
 
 T = TypeVar("T")
 
+# Freeing a group joins its threads without giving up the GIL, which one of them may need to let go of its last
+# tensor. That hangs torch 2.5. So a closed group is freed only when the next is made, or at exit.
+_closed_groups: list[Any] = []
+
 
 def _gloo_group(timeout: timedelta | None) -> Any:
+    _closed_groups.clear()
     try:
         return dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:  # NCCL finds its own way between nodes, so a script may never have needed this.
@@ -70,4 +75,5 @@ class Ranks:
     def close(self) -> None:
         if self.group is not None and dist.is_initialized():
             dist.destroy_process_group(self.group)
+            _closed_groups.append(self.group)
             self.group = None
