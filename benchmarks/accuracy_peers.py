@@ -45,7 +45,7 @@ def fitcheck(plan: Plan, quantity: str) -> float | None:
             batch_size=plan.batch_size,
             seq_len=plan.sequence_length,
             lora_rank=plan.lora_rank or None,
-            lora_targets=list(plan.lora_targets),
+            lora_targets=list(plan.targets.names),
             grad_checkpoint=workload.gradient_checkpointing,
             flash_attn=plan.attention != "eager",
         )

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,4 +46,7 @@ def run_app(app: Callable[..., object]) -> None:
         app(prog_name="cumulus")
     except (CumulusError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
+        sys.exit(ERROR_EXIT_CODE)
+    except Exception:  # Python's own status would be 1, which commands use for an answer such as "does not fit".
+        traceback.print_exc()
         sys.exit(ERROR_EXIT_CODE)

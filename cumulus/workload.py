@@ -49,6 +49,9 @@ _SPELLINGS = {
     "bfloat16": "bf16",
     "flash-attention-2": "flash",
     "flash-attention-3": "flash",
+    "xformers": "sdpa",
+    "adam-8bit": "adamw-8bit",
+    "adamw-torch-fused": "adamw",
     "adamw8bit": "adamw-8bit",
     "adamw-bnb-8bit": "adamw-8bit",
     "paged-adamw-32bit": "paged-adamw",
@@ -220,6 +223,8 @@ def _word(value: object) -> str:
 
 def _choice(name: str, value: object) -> str:
     word = _word(value)
+    if name == "autocast_dtype" and word in ("fp32", "no"):
+        return "none"
     if word not in CHOICES[name]:
         raise InputError(name, value, "is not known", suggest(word, CHOICES[name]))
     return word
@@ -229,8 +234,15 @@ def _count(name: str, value: object) -> int:
     return read_count(name, value, _LARGEST[name])
 
 
+def read_parameters(name: str, value: object) -> int:
+    """A model's size, also as in its name: "7B" or "350M"."""
+    if match := re.fullmatch(r"(\d{1,4}(?:\.\d{1,3})?) ?([mbt])", str(value).strip().lower()):
+        value = round(float(match[1]) * 1000 ** (2 + "mbt".index(match[2])))
+    return read_count(name, value, _LARGEST["parameters"])
+
+
 def _rank(name: str, value: object) -> int | None:
-    return None if str(value).strip() == "0" else _count(name, value)
+    return None if str(value).strip() in ("0", "0.0") else _count(name, value)
 
 
 def _dropout(name: str, value: object) -> bool:
@@ -258,7 +270,7 @@ def _names(name: str, value: object) -> tuple[str, ...] | None:
     names = re.split(r"[\s,;]+", value) if isinstance(value, str) else value
     if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(item, str) for item in names):
         raise InputError(name, value, "is not a list of layer names", "Write, for example, 'q_proj v_proj'.")
-    return tuple(sorted({item for item in names if item})) or None
+    return tuple(sorted({"all-linear" if item in ("all", "all_linear") else item for item in names if item})) or None
 
 
 def _config(name: str, value: object) -> dict[str, Any]:
@@ -275,6 +287,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     **dict.fromkeys(("model", "gpu", "torch_version", "transformers_version"), _text),
     **dict.fromkeys(CHOICES, _choice),
     **dict.fromkeys(_LARGEST, _count),
+    "parameters": read_parameters,
     "lora_rank": _rank,
     "lora_dropout": _dropout,
     "lora_targets": _names,

@@ -25,6 +25,8 @@ _WIDENING_FOR_PRECISION = 0.03
 _WIDENING_FOR_SKETCH = 0.15
 
 _MOST_REPLAYED = 600
+_PAGED = "paged optimizer state"
+_LEARNED = "learned correction"
 
 
 def estimate(workload: Workload, *, home: Home | None = None) -> Estimate:
@@ -46,7 +48,7 @@ def estimate_all(
     quick: bool = False,
     home: Home | None = None,
 ) -> list[Estimate | CumulusError]:
-    """An estimate or an error for each workload. One process does all the tracing.
+    """An estimate or an error for each workload. Those that need a trace share the processes that do it.
 
     `factory` is FILE.py:FACTORY, the model of every workload. With `quick`, or among more than 600 workloads, those
     that differ only in batch size and length share one run of the formula, and skip the allocator's replay.
@@ -128,13 +130,16 @@ def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
     minimum = min(device, round(computed.capacity_bytes * factor["allocated"]) + computed.context_bytes)
     margin = correction.sweep_margin if computed.method == "sweep" else correction.margin
     breakdown = dict(sorted(tensors.items(), key=lambda item: -item[1]))
+    context = min(outside, computed.context_bytes)
+    paged = min(outside - context, computed.paged_bytes)
+    rest = {name: size for name, size in ((_PAGED, paged), (_LEARNED, outside - context - paged)) if size}
     return Estimate(
         allocated_bytes=allocated,
         reserved_bytes=reserved,
         device_bytes=device,
         required_bytes=device + round(margin * spread(device, plan.sharded) + _allowance(plan, tensors)),
         minimum_bytes=max(allocated, minimum),
-        breakdown={**breakdown, ALLOCATOR_CACHE: reserved - allocated, CONTEXT: outside},
+        breakdown={**breakdown, ALLOCATOR_CACHE: reserved - allocated, CONTEXT: context, **rest},
         method=computed.method,
         peak_phase=computed.peak.phase,
         assumed=plan.assumed,

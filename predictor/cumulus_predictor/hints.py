@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from cumulus.errors import InputError, suggest
-from cumulus.workload import Workload, precision_dtypes, read_count, read_flag
+from cumulus.workload import Workload, precision_dtypes, read_count, read_flag, read_parameters
 from cumulus_predictor.catalogue import sketch
 from cumulus_predictor.catalogue.models import catalogue_entries, load_model
 
@@ -82,7 +82,7 @@ def _model(architecture: dict[str, Any]) -> dict[str, Any]:
         for hint, (key, largest) in _SIZES.items()
         if hint in architecture
     }
-    total = read_count("total_params", architecture["total_params"], 10**14) if "total_params" in architecture else 0
+    total = read_parameters("total_params", architecture["total_params"]) if "total_params" in architecture else 0
     if "base_model" in architecture:
         return {"model": architecture["base_model"]}
     if kind == "diffusion":

@@ -23,6 +23,7 @@ _HEADROOM = 1.05
 _HEADROOM_BYTES = 128 * MIB
 _GROWTH_AFTER_CUT = 1.25
 _GROWTH_AFTER_OOM = 1.5
+_OWN_FAULT = 0.8
 
 # A query that leaves these open matches a run with any value for them.
 _CIRCUMSTANCES = ("torch_version", "transformers_version", "config")
@@ -52,13 +53,15 @@ def is_plausible(profile: Profile) -> bool:
 def from_profiles(profiles: Sequence[Profile], prior: Estimate | None) -> Estimate | None:
     profiles = _without_outliers([profile for profile in profiles if is_plausible(profile)][-_NEWEST_PROFILES:])
     finished = [profile for profile in profiles if _is_finished(profile)]
-    result = _measured(max(finished, key=_device_bytes), len(finished)) if finished else prior
+    result = _measured(max(finished, key=_device_bytes), len(finished), prior) if finished else prior
     for index, profile in enumerate(profiles):
         if not _is_finished(profile):
             # Once a later run has finished, an early stop no longer suggests that much more was to come.
             settled = any(map(_is_finished, profiles[index:])) or (finished and not profile.oom)
             growth = _HEADROOM if settled else _GROWTH_AFTER_OOM if profile.oom else _GROWTH_AFTER_CUT
             result = _raised(result, profile, growth)
+            if profile.oom and not settled:
+                result = _beyond_limit(result, profile)
     return result if profiles else None
 
 
@@ -84,15 +87,21 @@ def _device_bytes(profile: Profile) -> int:
     return profile.device_bytes if profile.device_bytes and profile.device_bytes > held else held + _USUAL_CONTEXT
 
 
-def _measured(profile: Profile, count: int) -> Estimate:
+def _measured(profile: Profile, count: int, prior: Estimate | None = None) -> Estimate:
+    """The quantities that the profile lacks are in the proportions of `prior`."""
+    cache_factor = prior.reserved_bytes / max(1, prior.allocated_bytes) if prior else 1.0
+    headroom = _HEADROOM
+    if prior and profile.allocated_bytes and not (profile.reserved_bytes or profile.device_bytes):
+        profile = replace(profile, reserved_bytes=round(profile.allocated_bytes * cache_factor))
+        headroom = prior.required_bytes / prior.device_bytes  # The cache is still only predicted.
     device = _device_bytes(profile)
     reserved = profile.reserved_bytes or max(device - _USUAL_CONTEXT, profile.allocated_bytes or 0)
-    allocated = profile.allocated_bytes or reserved
+    allocated = profile.allocated_bytes or round(reserved / cache_factor)
     return Estimate(
         allocated_bytes=allocated,
         reserved_bytes=reserved,
         device_bytes=device,
-        required_bytes=round(device * _HEADROOM) + _HEADROOM_BYTES,
+        required_bytes=round(device * headroom) + _HEADROOM_BYTES,
         minimum_bytes=device - (reserved - allocated),
         breakdown={"tensors": allocated, ALLOCATOR_CACHE: reserved - allocated, CONTEXT: device - reserved},
         method="history",
@@ -113,6 +122,22 @@ def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estim
     return replace(larger, required_bytes=bound, method="history", notes=(note,))
 
 
+def _beyond_limit(estimate: Estimate, profile: Profile) -> Estimate:
+    """The job needs more than it ran out of, unless it held so little of that that a neighbour may be to blame."""
+    limit = profile.limit_bytes or 0
+    if estimate.minimum_bytes > limit or 0 < (profile.reserved_bytes or 0) < _OWN_FAULT * limit:
+        return estimate
+    missing = max(0, limit + MIB - estimate.device_bytes)
+    return replace(
+        estimate,
+        allocated_bytes=estimate.allocated_bytes + missing,
+        reserved_bytes=estimate.reserved_bytes + missing,
+        device_bytes=estimate.device_bytes + missing,
+        minimum_bytes=limit + MIB,
+        breakdown={**estimate.breakdown, "not accounted for": missing} if missing else estimate.breakdown,
+    )
+
+
 class MeasuredJobs:
     """The history, searched by workload. Only the lines that name a model are read, and only once."""
 
@@ -123,7 +148,8 @@ class MeasuredJobs:
     def profiles_of(self, plan: Plan) -> list[Profile]:
         """The profiles whose workload, with its gaps filled, is the plan's."""
         wanted = plan.workload
-        candidates = self._by_batch_size(wanted.model).get(wanted.batch_size, []) if wanted.model else []
+        spellings = dict.fromkeys([plan.model.name, wanted.model] if wanted.model else [])
+        candidates = [profile for name in spellings for profile in self._by_batch_size(name).get(wanted.batch_size, [])]
         return [profile for profile in candidates[-_NEWEST_CANDIDATES:] if _is_run_of(plan, profile)]
 
     def _by_batch_size(self, model: str) -> dict[object, list[Profile]]:
@@ -144,5 +170,5 @@ def _is_run_of(plan: Plan, profile: Profile) -> bool:
         other = vars(Plan(Workload.from_dict(profile.workload or {}), plan.model).workload)
     except CumulusError:
         return False
-    ignored = {"gpu", *(name for name in _CIRCUMSTANCES if getattr(wanted, name) is None)}
+    ignored = {"model", "gpu", *(name for name in _CIRCUMSTANCES if getattr(wanted, name) is None)}
     return all(value == other[name] for name, value in vars(wanted).items() if name not in ignored)

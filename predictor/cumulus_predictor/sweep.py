@@ -12,6 +12,7 @@ import numpy as np
 
 from cumulus_predictor import formula
 from cumulus_predictor.formula.shapes import read_shape
+from cumulus_predictor.memory.allocator import SMALLEST_OWN_SEGMENT
 from cumulus_predictor.memory.footprint import Footprint, without_replay
 from cumulus_predictor.memory.sharding import distribute
 from cumulus_predictor.memory.timeline import Peak
@@ -128,16 +129,18 @@ def _coefficients(size: int) -> list[float]:
 def _segment_bytes(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """For each row of `sizes`, what an allocator would hold that never wasted a gap.
 
-    A tensor fits only in a segment that was made for one at least as large. So from the largest class down, each
-    makes segments for whatever its own and the larger tensors need beyond the segments made so far.
+    A large tensor fits only in a segment that was made for one at least as large. So from the largest class down, each
+    makes segments for whatever its own and the larger tensors need beyond those made so far. The rest share segments.
     """
-    order = np.argsort(-sizes, axis=1)
+    large = np.where(sizes < SMALLEST_OWN_SEGMENT, 0, sizes)
+    order = np.argsort(-large, axis=1)[:, : np.count_nonzero(large, axis=1).max()]
     shortfall = np.zeros((len(sizes), counts.shape[1]))
     held = np.zeros(len(sizes))
-    for classes, size in zip(order.T, np.take_along_axis(sizes, order, axis=1).T, strict=True):
+    for classes, size in zip(order.T, np.take_along_axis(large, order, axis=1).T, strict=True):
         shortfall += size[:, None] * counts[classes]
-        if shortfall.max() > 0:
-            made = np.maximum.accumulate(np.maximum(shortfall, 0), axis=1)
-            shortfall -= made
-            held += made[:, -1]
+        made = np.maximum.accumulate(np.maximum(shortfall, 0), axis=1)
+        shortfall -= made
+        held += made[:, -1]
+    shortfall += (sizes - large) @ counts
+    held += shortfall.max(axis=1, initial=0)
     return held

@@ -71,7 +71,7 @@ def random_workload(family, generator):
     choose = generator.choice
     values = {
         "batch_size": choose([1, 2, 4, 8]),
-        "precision": choose(["32-true", "bf16-true", "bf16-mixed", "16-mixed"]),
+        "precision": choose(["32-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed"]),
         "optimizer": choose(["adamw", "adamw", "sgd", "sgd-momentum", "adamw-8bit", "lion"]),
         "optimizer_implementation": choose(["foreach", "fused"]),
         "gradient_checkpointing": choose([True, False]),
@@ -87,7 +87,7 @@ def random_workload(family, generator):
         values |= {"attention": choose(["eager", "sdpa"]), "drops_outputs": choose([True, False])}
         if values["lora_rank"]:
             values |= {"lora_targets": choose(["q_proj v_proj", "all-linear"]), "lora_dropout": choose([True, False])}
-            if values["precision"] == "bf16-true":
+            if values["precision"].endswith("16-true"):
                 values["quantization"] = choose(["none", "nf4", "int8"])
     return Workload.from_dict(values)
 

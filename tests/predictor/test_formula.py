@@ -1,4 +1,5 @@
 import random
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -46,6 +47,24 @@ def test_the_catalogued_transformers_have_their_published_number_of_parameters()
 def test_optimizer_state(settings, bytes_per_parameter):
     state = gpt2(**settings).breakdown.get("optimizer state", 0)
     assert state / GPT2_PARAMETERS == pytest.approx(bytes_per_parameter, abs=0.05)
+
+
+def test_a_trainer_keeps_the_embeddings_8_bit_state_in_32_bits_and_fuses_adamw_on_a_new_torch():
+    plain, trainer = (gpt2(optimizer="adamw-8bit", drops_outputs=flag).breakdown for flag in (False, True))
+    assert trainer["optimizer state"] - plain["optimizer state"] == pytest.approx(6 * 50257 * 768, rel=0.01)
+    assumed = [gpt2(attention="flash", torch_version=release).assumed for release in ("2.7", "2.8", None)]
+    assert [values["optimizer_implementation"] for values in assumed] == ["foreach", "fused", "foreach"]
+
+
+def test_t5s_last_feed_forward_layers_stay_in_fp32():
+    fp16, bf16 = (estimate(Workload(model="t5-small", weights_dtype=name)).breakdown for name in ("fp16", "bf16"))
+    assert fp16["weights"] - bf16["weights"] == 2 * 12 * 512 * 2048
+
+
+def test_a_sweeps_cache_is_near_the_replayed_one(random_workloads):
+    workloads = [workload for _, workload in random_workloads(random.Random(5), 1)]
+    pairs = zip(estimate_all(workloads, quick=True), estimate_all(workloads), strict=True)
+    assert statistics.median(abs(quick.device_bytes / full.device_bytes - 1) for quick, full in pairs) < 0.04
 
 
 def test_paged_state_is_on_the_device_but_outside_the_allocator():

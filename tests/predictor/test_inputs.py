@@ -28,7 +28,16 @@ def test_model_names_are_forgiving(name, found):
 
 @pytest.mark.parametrize(
     ("name", "mib"),
-    [("4090", 24564), ("a100_80gb", 81920), ("A100", 40960), ("NVIDIA H100 80GB HBM3", 81559), ("Tesla T4", 15360)],
+    [
+        ("4090", 24564),
+        ("a100_80gb", 81920),
+        ("A100", 40960),
+        ("NVIDIA H100 80GB HBM3", 81559),
+        ("Tesla T4", 15360),
+        ("H100-94GB", 95830),
+        ("4060 Ti 16GB", 16380),
+        ("NVIDIA GeForce RTX 4060 Ti", 8188),
+    ],
 )
 def test_gpu_names_are_forgiving(name, mib):
     assert gpu_memory_bytes(name) == mib * MIB
@@ -62,6 +71,23 @@ def test_a_folder_gives_what_the_catalogue_gives(name, tmp_path):
     assert estimate(Workload(model=str(tmp_path))) == estimate(Workload(model=name))
 
 
+def test_a_pipelines_parts_that_are_not_counted_are_named(tmp_path):
+    index = {"unet": "UNet2DConditionModel", "controlnet": "ControlNetModel", "scheduler": "DDIMScheduler"}
+    (tmp_path / "model_index.json").write_text(json.dumps({role: ["diffusers", name] for role, name in index.items()}))
+    (tmp_path / "unet").mkdir()
+    (tmp_path / "unet" / "config.json").write_text(json.dumps(find_model("sd15").config))
+    assert estimate(Workload(model=str(tmp_path))).notes == (
+        "These parts of the pipeline are not counted: controlnet.",
+    )
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("query value", "q_proj v_proj"), ("all", "all-linear")])
+def test_other_libraries_names_for_lora_targets(theirs, ours):
+    config = {"model_type": "vit", "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    first, second = (estimate(Workload(config=config, lora_rank=8, lora_targets=names)) for names in (theirs, ours))
+    assert first == second
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -90,7 +116,7 @@ def test_a_misspelt_target_beside_good_ones_gets_a_note(quick):
     workloads = [Workload(model="gpt2", lora_rank=8, lora_targets=names) for names in ("q_proj c_fc", "q_proj c_fcc")]
     good, misspelt = estimate_all(workloads, quick=quick)
     assert good.notes == ()
-    assert misspelt.notes == ("LoRA target 'c_fcc' names no linear layer, so it is not counted. Did you mean 'c_fc'?",)
+    assert misspelt.notes == ("No linear layer is named 'c_fcc', so LoRA is not counted there. Did you mean 'c_fc'?",)
 
 
 @pytest.mark.parametrize("quick", [False, True])
@@ -106,6 +132,18 @@ def test_a_parameter_count_alone_gives_a_model_of_that_size(parameters):
     result = estimate(workload_from_hints({"total_params": parameters}, {"precision": "fp32", "batch_size": 1}))
     assert result.breakdown["weights"] == pytest.approx(4 * parameters, rel=0.05, abs=200_000)
     assert "filled out" in result.notes[0]
+
+
+def test_a_size_may_be_written_as_in_a_models_name():
+    assert [Workload(parameters=text).parameters for text in ("7B", "1.5 b", "350M")] == [7e9, 1.5e9, 350e6]
+
+
+@pytest.mark.parametrize(("name", "matters"), [("sd15", False), ("sdxl", True)])
+def test_only_sdxl_runs_its_vae_in_fp32(name, matters):
+    model = find_model(name)
+    configs = [{"unet": model.config, "vae": model.vae | {"force_upcast": flag}} for flag in (False, True)]
+    plain, upcast = estimate_all([Workload(config=it, weights_dtype="fp16", mode="inference") for it in configs])
+    assert (upcast.breakdown["weights"] > plain.breakdown["weights"]) == matters
 
 
 def test_hints_for_lora_and_guidance():

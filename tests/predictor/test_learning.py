@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import xgboost
 
+from cumulus.home import Home
 from cumulus.run_folder import RunFolder
 from cumulus.tracking.events import read_events
 from cumulus.units import GIB
@@ -129,3 +130,27 @@ def test_running_out_of_memory_raises_the_bound_and_never_lowers_it():
 def test_one_absurd_reading_does_not_size_a_repeat():
     History().add([run(10), run(10), run(11), run(70), run(5000)])
     assert estimate_repeat("job").device_bytes == 11 * GIB
+
+
+def test_a_repeat_is_found_under_another_spelling_and_only_in_its_own_home(tmp_path):
+    elsewhere = Home(tmp_path / "elsewhere")
+    History(elsewhere.history).add([made_up_profile(job(4))])
+    respelt = replace(job(4), model="DistilBERT/DistilGPT2")
+    assert (estimate(respelt).method, estimate(respelt, home=elsewhere).method) == ("formula", "history")
+
+
+def test_a_profile_of_allocated_bytes_alone_keeps_the_predicted_cache_and_margin():
+    prior = estimate(job(8))
+    History().add([made_up_profile(job(8), reserved_bytes=None, device_bytes=None)])
+    repeat = estimate(job(8))
+    assert repeat.method == "history"
+    assert repeat.reserved_bytes == pytest.approx(prior.reserved_bytes)
+    assert repeat.required_bytes == pytest.approx(prior.required_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize(("reached_gib", "verdict"), [(12, "too small"), (4, "tight")])
+def test_what_a_job_filled_and_ran_out_of_is_too_small(reached_gib, verdict):
+    History().add([run(reached_gib, oom=True, limit_bytes=12 * GIB)])
+    result = estimate_repeat("job", estimate(job(4)))
+    assert result.verdict(12 * GIB) == verdict
+    assert result.minimum_bytes <= result.device_bytes == sum(result.breakdown.values())

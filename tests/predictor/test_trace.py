@@ -105,9 +105,14 @@ def test_the_formula_is_within_two_percent_of_the_trace_and_unknown_models_are_t
     unknown = [
         Workload(config={"model_type": name, **sizes}, sequence_length=32) for name in ("olmo2", "mpnet", "nope")
     ]
-    convolutional = Workload(config={"model_type": "convnext", "num_channels": 3, "depths": [1] * 4}, lora_rank=4)
+    convolutional = Workload(
+        config={"model_type": "convnext", "num_channels": 3, "depths": [1] * 4},
+        lora_rank=4,
+        gradient_checkpointing=True,
+    )
     *traced, adapted, decoder, encoder, refused = estimate_all([*workloads, convolutional, *unknown], trace=True)
     assert "all of its linear layers got adapters" in adapted.notes[0]
+    assert "no gradient checkpointing" in adapted.notes[1]
     for workload, by_formula, by_trace in zip(workloads, estimate_all(workloads), traced, strict=True):
         assert (by_formula.method, by_trace.method) == ("formula", "trace")
         assert by_formula.allocated_bytes == pytest.approx(by_trace.allocated_bytes, rel=0.02), workload

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ DENOISER_FOLDERS = ("unet", "transformer", "denoiser")
 COMPONENT_FOLDERS = (*DENOISER_FOLDERS, "vae", "text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+_NOT_A_NETWORK = re.compile("Scheduler|Tokenizer|Processor|Extractor|SafetyChecker|Guidance")
 _LARGEST_CONFIG_BYTES = 2**24
 _TEXT_WIDTH_KEYS = (
     *("encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_embed_dim"),
@@ -41,6 +42,8 @@ class Model:
     text_encoders: tuple[Config, ...] = ()
     sketched: bool = False
     """Parts of the shape were made up to fit a few hints."""
+    uncounted: tuple[str, ...] = ()
+    """Networks that a pipeline's index lists, and that are neither of the above or have no config."""
 
     @cached_property
     def as_text(self) -> str:
@@ -184,20 +187,22 @@ def _from_disk(path: Path, _stamp: int) -> Model | None:
         return _from_configs(str(path), _read_config(path / "config.json"))
     files = {role: path / role / "config.json" for role in COMPONENT_FOLDERS}
     parts = {role: _read_config(file) for role, file in files.items() if file.is_file()}
-    if (path / "model_index.json").is_file():
-        parts = name_classes(parts, _read_config(path / "model_index.json"))
-    return _from_configs(str(path), parts) if parts else None
+    index = _read_config(path / "model_index.json") if (path / "model_index.json").is_file() else {}
+    return _pipeline(str(path), parts, index) if parts else None
 
 
-def name_classes(parts: dict[str, Config], index: Config) -> dict[str, Config]:
-    """A pipeline's index says which class loads each part, which a part's own config may not."""
-    for role, config in parts.items():
-        match index.get(role):
-            case ["diffusers", str(class_name)]:
-                config["_class_name"] = class_name
-            case ["transformers", str(class_name)]:
-                config["architectures"] = [class_name]
-    return parts
+def _pipeline(name: str, parts: dict[str, Config], index: Config) -> Model:
+    """The index says which class loads each part, which a part's own config may not."""
+    uncounted = []
+    for role, entry in index.items():
+        match entry:
+            case ["diffusers", str(class_name)] if role in parts:
+                parts[role]["_class_name"] = class_name
+            case ["transformers", str(class_name)] if role in parts:
+                parts[role]["architectures"] = [class_name]
+            case [str(), str(class_name)] if role not in parts and not _NOT_A_NETWORK.search(class_name):
+                uncounted.append(role)
+    return replace(_from_configs(name, parts), uncounted=tuple(uncounted))
 
 
 def _read_config(path: Path) -> Config:
@@ -221,7 +226,7 @@ def _from_hub(name: str) -> Model:
         raise InputError("model", name, "has no config.json on the hub", "Use a transformers or diffusers repository.")
     index = _read_config(path)
     files = {role: download(name, f"{role}/config.json") for role in COMPONENT_FOLDERS if role in index}
-    return _from_configs(name, name_classes({role: _read_config(file) for role, file in files.items() if file}, index))
+    return _pipeline(name, {role: _read_config(file) for role, file in files.items() if file}, index)
 
 
 def _from_configs(name: str, configs: Mapping[str, Any]) -> Model:

@@ -39,6 +39,10 @@ def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, 
     ]
     if len(sources) > 1:
         raise CumulusError(f"{sources[0]} and {sources[1]} both say what to predict. Give one of them.")
+    if "parameters" in given and sources and not table:
+        raise CumulusError(f"{sources[0]} and --parameters both give the model's size. Give one of them.")
+    if options["quick"] and not table:
+        raise CumulusError("--quick is for a table. Leave it out, or add --from FILE.")
     if table:
         return _answer_table(table, given, card, options["quick"], as_json)
     if not sources and "parameters" not in given:

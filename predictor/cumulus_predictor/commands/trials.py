@@ -18,7 +18,7 @@ Changes = dict[str, Any]
 _PER_SAMPLE = (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH, ALLOCATOR_CACHE)
 _GUESSES_BEFORE_HALVING = 6
 # A quick estimate may overstate what a variation needs by about this much.
-_QUICK_EXCESS: dict[Verdict, float] = {"tight": 1.02, "fits": 1.15}
+_QUICK_EXCESS: dict[Verdict, float] = {"tight": 1.02, "fits": 1.08}
 
 
 class Trials:

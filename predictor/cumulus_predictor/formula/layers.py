@@ -13,9 +13,9 @@ ACTIVATIONS = (*FUSED_ACTIVATIONS, "relu", "gelu_new", "gelu_fast", "quick_gelu"
 def linear(
     name: str, x: Tensor, features: int, *, bias: bool = False, weight: Tensor | None = None, head: bool = False
 ) -> Tensor:
-    """A linear layer, quantised and with a LoRA adapter if the job says so. A `head` is never quantised."""
+    """A linear layer, quantised and adapted if the job says so. A `head` or given `weight` stays whole."""
     tape = x.tape
-    quantized = tape.component.quantized and tape.plan.quantization != "none" and not head
+    quantized = tape.component.quantized and tape.plan.quantization != "none" and not (head or weight)
     if quantized:
         result = _quantized_linear(x, features, bias)
     else:
@@ -25,7 +25,7 @@ def linear(
     if not tape.component.adapted:
         return result
     tape.linear_layers.add(name)
-    if not tape.plan.adapts(name, head):
+    if not tape.plan.targets.adapts(name, head):
         return result
     tape.adapted_layers.add(name)
     if quantized:

@@ -71,7 +71,7 @@ def _finished(tape: Tape) -> Timeline:
     """The timeline of every block, with the loading of the model in front."""
     expansion, plan = Expansion(tape.timeline, tape.crossings), tape.plan
     timeline, loading = expansion.timeline, expansion.loading(tape.loading + tape.upcasting)
-    trained_sizes = [rows * width * itemsize for rows, width, itemsize in tape.matrices]
+    trained_sizes = [rows * width * itemsize for rows, width, itemsize, _ in tape.matrices]
     if plan.workload.ema:
         loading += [timeline.number(size, EMA) for size in trained_sizes]
     shift = len(loading)
@@ -80,7 +80,7 @@ def _finished(tape: Tape) -> Timeline:
         events=loading + timeline.events,
         phases=[(0, "load")] + [(position + shift, phase) for position, phase in timeline.phases[1:]],
         visits=[(position + shift, unit) for position, unit in timeline.visits],
-        notes=tuple(plan.check_targets(tape.linear_layers, tape.adapted_layers)),
-        trained_elements=sum(rows * width for rows, width, _ in tape.matrices),
+        notes=tuple(plan.targets.check(tape.linear_layers, tape.adapted_layers)),
+        trained_elements=sum(matrix.rows * matrix.columns for matrix in tape.matrices),
         trained_bytes=sum(trained_sizes),
     )

@@ -127,6 +127,7 @@ class Tape:
         itemsize: int | None = None,
         trained: bool | None = None,
         staging: int = 0,
+        embeds_tokens: bool = False,
     ) -> Tensor:
         """The current block's next parameter. `staging` bytes are live beside it while it loads."""
         unit = self._unit
@@ -151,7 +152,7 @@ class Tape:
         if component.trained if trained is None else trained:
             weight.node = Node(weight, unit.number)
             self.trained.append(weight)
-            self.matrices.append((rows, width, weight.itemsize))
+            self.matrices.append(Matrix(rows, width, weight.itemsize, embeds_tokens))
         unit.parameters.append(weight)
         return weight
 

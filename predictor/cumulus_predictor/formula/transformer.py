@@ -25,7 +25,7 @@ def forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
         table, length = None, (plan.image_shape[0] // shape.patch) * (plan.image_shape[1] // shape.patch) + 1
         hidden = _stack(shape, _embed_patches(tape, shape, length), length, shape.layers, None)
     else:
-        table = ops.shared(tape.parameter(shape.vocabulary, shape.embedding_width or shape.hidden))
+        table = ops.shared(tape.parameter(shape.vocabulary, shape.embedding_width or shape.hidden, embeds_tokens=True))
         hidden = encode(shape, table, plan.sequence_length, cache if shape.causal else None)
     memory = None
     if table and shape.decoder_layers:
@@ -174,6 +174,8 @@ def _join(shape: Shape, residual: Tensor, branch: Tensor, dropout: bool = True) 
     if shape.scales_branches:
         branch = ops.scale(branch)
     x = ops.add(residual, ops.dropout(branch, dropout and shape.residual_dropout))
+    if shape.family == "t5" and x.itemsize == 2 and x.tape.plan.computes_in_fp16:
+        x = ops.saving_input(x)  # Clamped to fp16's range.
     return _norm(shape, x) if shape.layout == "post" else x
 
 
@@ -225,7 +227,11 @@ def _mlp(shape: Shape, x: Tensor) -> Tensor:
     else:
         inner = layers.activation(shape.activation, project(entries[0], features=shape.inner))
     inner = ops.dropout(inner, shape.activation_dropout)
-    return layers.linear(exit_name, inner, shape.hidden, bias=shape.mlp_bias)
+    weight = None
+    if x.tape.plan.model.architecture == "t5":  # This layer overflows, so it never loads packed or in fp16.
+        weight = x.tape.parameter(shape.hidden, inner.width, itemsize=FP32 if x.tape.plan.loads_in_fp16 else None)
+        inner = ops.cast(inner, weight.itemsize)
+    return layers.linear(exit_name, inner, shape.hidden, bias=shape.mlp_bias, weight=weight)
 
 
 def _head(shape: Shape, hidden: Tensor, table: Tensor | None) -> tuple[Tensor, object]:
@@ -239,7 +245,7 @@ def _head(shape: Shape, hidden: Tensor, table: Tensor | None) -> tuple[Tensor, o
             pooled = ops.part(hidden, plan.batch_size, hidden.width)
         logits = layers.linear("classifier", pooled, _CLASSES, bias=True, head=True)
         return ops.cross_entropy(logits), logits
-    if plan.head == "masked-lm":
+    if plan.head == "masked-lm" and not shape.causal:
         hidden = layers.linear("transform", hidden, shape.hidden, bias=True, head=True)
         hidden = layers.layer_norm(layers.activation(shape.activation, hidden))
     weight = table if shape.tied else ops.shared(tape.parameter(shape.vocabulary, hidden.width))
@@ -252,7 +258,7 @@ def _head(shape: Shape, hidden: Tensor, table: Tensor | None) -> tuple[Tensor, o
     logits = _logits(shape, hidden, weight)
     if plan.loss == "sum":
         return ops.total(logits), logits
-    if plan.head != "causal-lm":
+    if plan.head != "causal-lm" and not shape.causal:
         return ops.cross_entropy(logits), logits
     # The spike: fp32 copies of batch x tokens x vocabulary. Older releases made one more, shifted by a token.
     if plan.transformers < (4, 46) and shape.norm != "layer":

@@ -19,16 +19,17 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
     model.train(plan.training).requires_grad_(plan.training and not plan.lora_rank)
     layers = {name: layer for name, layer in model.named_modules() if type(layer).__name__ in _LINEAR_CLASSES}
     heads = {name for name in layers if name.rpartition(".")[2] in _HEADS and "blocks." not in name}
-    targets = [name for name in layers if plan.lora_rank and plan.adapts(name, name in heads)]
+    targets = [name for name in layers if plan.targets.adapts(name, name in heads)]
     notes = []
-    if plan.lora_rank and not targets and "lora_targets" in plan.assumed:
+    if plan.targets.assumed and not targets:
         targets = [name for name in layers if name not in heads]
         notes.append("The model has no layers of the assumed lora_targets, so all of its linear layers got adapters.")
-    notes += plan.check_targets(layers, targets)
+    notes += plan.targets.check(layers, targets)
     if quantize and plan.quantization != "none":
-        for name in layers.keys() - heads:
+        unpacked = heads | {name for name in layers if stays_wide(model, name)}
+        for name in layers.keys() - unpacked:
             model.set_submodule(name, _QuantizedLinear(layers[name], plan, adapted=name in targets))
-        targets = [name for name in targets if name in heads]
+        targets = [name for name in targets if name in unpacked]
     if quantize and plan.upcasts:
         for parameter in model.parameters():
             if parameter.dtype in (torch.float16, torch.bfloat16) and not parameter.requires_grad:
@@ -36,6 +37,11 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
     if targets:
         _add_adapters(model, plan, targets)
     return notes
+
+
+def stays_wide(model: nn.Module, name: str) -> bool:
+    """Whether transformers loads this part in fp32 where the rest is in fp16, and never quantises it."""
+    return any(f".{part}." in f".{name}." for part in getattr(model, "_keep_in_fp32_modules", None) or ())
 
 
 def _add_adapters(model: nn.Module, plan: Plan, targets: list[str]) -> None:

@@ -11,7 +11,7 @@ import transformers
 from cumulus.errors import InputError
 from cumulus_predictor.jobs import adapters, denoisers
 from cumulus_predictor.jobs.language import read_config
-from cumulus_predictor.jobs.loop import DTYPES, Job, autocast
+from cumulus_predictor.jobs.loop import DTYPES, NO_CHECKPOINTING, Job, autocast
 from cumulus_predictor.plan import Plan
 
 
@@ -23,7 +23,9 @@ def build(plan: Plan, device: str) -> Job:
     model = replace(model, config={**denoiser.config, **model.config})  # With the library's defaults.
     notes = adapters.prepare(denoiser, plan)
     checkpointing = workload.gradient_checkpointing and plan.training
-    if checkpointing:
+    if checkpointing and not denoiser._supports_gradient_checkpointing:
+        notes.append(NO_CHECKPOINTING)
+    elif checkpointing:
         denoiser.enable_gradient_checkpointing()
 
     vae = None

@@ -10,7 +10,7 @@ import transformers
 from cumulus.errors import InputError
 from cumulus_predictor.formula.transformer import chunk_count
 from cumulus_predictor.jobs import adapters
-from cumulus_predictor.jobs.loop import DTYPES, Job, autocast
+from cumulus_predictor.jobs.loop import DTYPES, NO_CHECKPOINTING, Job, autocast
 from cumulus_predictor.plan import Plan
 
 _AUTO_CLASSES = {
@@ -58,7 +58,10 @@ def build(plan: Plan, device: str) -> Job:
     head, auto_class = _head(plan, config)
     model = _model(plan, config, auto_class)
     notes = adapters.prepare(model, plan)
-    if plan.workload.gradient_checkpointing and plan.training:
+    checkpointing = plan.workload.gradient_checkpointing and plan.training
+    if checkpointing and not _can_checkpoint(model):
+        notes.append(NO_CHECKPOINTING)
+    elif checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": plan.reentrant})
         model.config.get_text_config().use_cache = False
@@ -85,6 +88,10 @@ def build(plan: Plan, device: str) -> Job:
     if head != "none" and hasattr(config, "vision_config") and model.main_input_name == "input_ids":
         notes.append("The vision tower's weights are counted, but the batch holds only text.")
     return Job(model, forward, notes=notes)
+
+
+def _can_checkpoint(model: Any) -> bool:
+    return any(getattr(model, f"supports_{name}_checkpointing", False) for name in ("activation", "gradient"))
 
 
 def _head(plan: Plan, config: Any) -> tuple[str, Any]:
@@ -116,7 +123,11 @@ def _model(plan: Plan, config: Any, auto: Any) -> Any:
     if (plan.attention == "flash" or uncapped) and getattr(model_class, "_supports_attention_backend", False):
         kernel = UNMASKED_ATTENTION
     text.narrows_attention = plan.attention == "flash"
-    return auto.from_config(config, dtype=dtype, attn_implementation=kernel).to(dtype)
+    model = auto.from_config(config, dtype=dtype, attn_implementation=kernel).to(dtype)
+    for name, weight in model.named_parameters():
+        if plan.loads_in_fp16 and adapters.stays_wide(model, name):
+            weight.data = weight.data.float()
+    return model
 
 
 def _inputs(model: Any, plan: Plan, head: str, device: str) -> dict[str, torch.Tensor]:

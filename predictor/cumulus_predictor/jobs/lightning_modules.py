@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_STEPS = 1000
+_EPOCHS, _STEPS = 10, 1000
 
 
 def set_up(module: Any, datamodule: Any, reads_data: bool) -> None:
@@ -20,8 +20,10 @@ def set_up(module: Any, datamodule: Any, reads_data: bool) -> None:
     if package is None:
         return
     logging.getLogger(package).setLevel(logging.ERROR)
+    # The real property would read the training data, which a module that is given its batch need not have.
+    idle = type("Trainer", (import_module(package).Trainer,), {"estimated_stepping_batches": _STEPS})
     with torch.device("cpu"):
-        trainer = import_module(package).Trainer(accelerator="cpu", devices=1, max_steps=_STEPS, barebones=True)
+        trainer = idle(accelerator="cpu", devices=1, max_epochs=_EPOCHS, max_steps=_STEPS, barebones=True)
     trainer.datamodule, module.trainer = datamodule, trainer
     trainer.strategy.connect(module)
     module.log = module.log_dict = lambda *_, **__: None

@@ -12,6 +12,7 @@ from cumulus_predictor.plan import Plan
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TORCH_OPTIMIZERS = ("adam", "adamw", "sgd", "sgd-momentum")
+NO_CHECKPOINTING = "The library has no gradient checkpointing for this model, so it ran without."
 
 
 @dataclass

@@ -12,7 +12,7 @@ _ROUNDING = 512
 _LARGEST_SMALL_REQUEST = MIB
 _SMALL_SEGMENT = 2 * MIB
 _SHARED_SEGMENT = 20 * MIB
-_SMALLEST_OWN_SEGMENT = 10 * MIB
+SMALLEST_OWN_SEGMENT = 10 * MIB
 _OWN_SEGMENT_ROUNDING = 2 * MIB
 _WORTH_SEARCHING = 0.99
 
@@ -115,7 +115,7 @@ class Allocator:
 def _segment_size(size: int) -> int:
     if size <= _LARGEST_SMALL_REQUEST:
         return _SMALL_SEGMENT
-    if size < _SMALLEST_OWN_SEGMENT:
+    if size < SMALLEST_OWN_SEGMENT:
         return _SHARED_SEGMENT
     return -(-size // _OWN_SEGMENT_ROUNDING) * _OWN_SEGMENT_ROUNDING
 

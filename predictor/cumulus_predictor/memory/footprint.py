@@ -10,9 +10,9 @@ from cumulus_predictor.plan import Plan
 
 _NCCL_BYTES = 500 * MIB
 _LASTING = (WEIGHTS, OPTIMIZER_STATE, EMA)
-# What the simulated allocator typically loses to gaps: a share of the tensors that come and go, and a few segments.
+# What the simulated allocator typically loses to gaps: a share of the tensors that come and go, and one segment.
 _GAP_SHARE = 0.04
-_GAP_BYTES = 50 * MIB
+_GAP_BYTES = 20 * MIB
 # Small tensors that settle in a large idle segment keep it from its next use, so idle bytes cost more than their size.
 _IDLE_WEIGHT = 1.5
 

@@ -1,12 +1,20 @@
 """The tensors that each optimizer keeps, and those that it makes during a step."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cumulus.workload import Workload
 from cumulus_predictor.memory.timeline import OPTIMIZER_SCRATCH, OPTIMIZER_STATE, Timeline
 
-Matrix = tuple[int, int, int]
-"""A trained parameter: rows, columns and bytes per element."""
+
+class Matrix(NamedTuple):
+    """A trained parameter."""
+
+    rows: int
+    columns: int
+    itemsize: int
+    embeds_tokens: bool = False
+
 
 _MOMENTS = {"adam": 2, "adamw": 2, "lion": 1, "sgd-momentum": 1, "sgd": 0, "none": 0}
 
@@ -19,14 +27,18 @@ _VALUES_PER_SCALE = 256
 def create_state(timeline: Timeline, workload: Workload, parameters: Sequence[Matrix]) -> None:
     """What the first step adds for good."""
     name = workload.optimizer or "none"
-    for rows, columns, itemsize in parameters:
+    # The transformers Trainer keeps the embeddings' state in 32 bits. Lightning, which frees gradients late, does not.
+    spares_embeddings = workload.drops_outputs and not workload.late_zero_grad
+    for rows, columns, itemsize, embeds_tokens in parameters:
         elements = rows * columns
         if name in _MOMENTS:
             state = [elements * itemsize] * _MOMENTS[name]
         elif name == "adafactor":
             state = [4 * rows, 4 * columns]  # The second moment, factored into row and column means.
         else:
-            eight_bit = name.endswith("8bit") and elements >= _SMALLEST_8BIT
+            eight_bit = (
+                name.endswith("8bit") and elements >= _SMALLEST_8BIT and not (embeds_tokens and spares_embeddings)
+            )
             state = [elements * (1 if eight_bit else 4)] * 2
             if name.startswith("paged") and elements >= _SMALLEST_PAGED:
                 timeline.paged_bytes += sum(state)
@@ -40,7 +52,7 @@ def create_state(timeline: Timeline, workload: Workload, parameters: Sequence[Ma
 def update(timeline: Timeline, workload: Workload, parameters: Sequence[Matrix]) -> None:
     """The temporaries of one step. Fused kernels, bitsandbytes' among them, and SGD work in place."""
     name = workload.optimizer
-    sizes = [rows * columns * itemsize for rows, columns, itemsize in parameters]
+    sizes = [rows * columns * itemsize for rows, columns, itemsize, _ in parameters]
     if name in ("adam", "adamw") and workload.optimizer_implementation == "foreach":
         timeline.pulse(OPTIMIZER_SCRATCH, *sizes)  # The root of every second moment, all at once.
     elif name in ("adam", "adamw") and workload.optimizer_implementation == "single":
@@ -54,6 +66,6 @@ def update(timeline: Timeline, workload: Workload, parameters: Sequence[Matrix])
         for size in sizes:
             timeline.pulse(OPTIMIZER_SCRATCH, size, size)  # A copy of the momentum, and its blend with the gradient.
     elif name == "adafactor":
-        for rows, columns, itemsize in parameters:
+        for rows, columns, itemsize, _ in parameters:
             # The squared gradient and the update, in fp32; for 16-bit weights also fp32 copies of gradient and weight.
             timeline.pulse(OPTIMIZER_SCRATCH, *[4 * rows * columns] * (2 if itemsize >= 4 else 4))

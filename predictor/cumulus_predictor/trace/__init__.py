@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from cumulus_predictor.plan import Plan
 from cumulus_predictor.trace import cache
 
 _SECONDS_PER_TRACE = 600
+_MOST_WORKERS = 4
+_TRACES_PER_START = 6
+"""Starting a worker costs about as much as this many small traces."""
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # Unlike `python -m`, this does not let a user's `data.py` or `random.py` in the working folder shadow a library.
 _START = "import sys; sys.path[:] = filter(None, sys.path); from cumulus_predictor.trace.worker import main; main()"
@@ -25,7 +29,11 @@ def timelines(plans: Sequence[Plan]) -> list[Timeline | CumulusError]:
     paths = [cache.path_for(plan) for plan in plans]
     results: dict[Path, Timeline | CumulusError] = {path: found for path in set(paths) if (found := cache.load(path))}
     while missing := {path: plan for path, plan in zip(paths, plans, strict=True) if path not in results}:
-        results |= _run_worker(missing)
+        workers = max(1, min(os.cpu_count() or 1, _MOST_WORKERS, len(missing) // _TRACES_PER_START))
+        shares = [dict(list(missing.items())[worker::workers]) for worker in range(workers)]
+        with ThreadPoolExecutor(workers) as pool:
+            for traced in pool.map(_run_worker, shares):
+                results |= traced
         cache.prune(paths[0].parent)
     return [results[path] for path in paths]
 

@@ -24,14 +24,14 @@ def path_for(plan: Plan) -> Path:
     model = asdict(plan.model)
     if not plan.model.is_factory:
         workload["model"] = model["name"] = None
-    key = json.dumps([workload, model, sorted(plan.assumed) if plan.model.is_factory else None, _environment()])
+    key = json.dumps([workload, model, sorted(plan.assumed), _environment()])
     return Home.locate().create().cache / "traces" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 @cache
 def _environment() -> list[str]:
     package = Path(__file__).parents[1]
-    sources = [package / "plan.py", *sorted(package.glob("trace/*.py")), *sorted(package.glob("jobs/*.py"))]
+    sources = [path for name in ("plan", "jobs", "trace") for path in sorted(package.glob(f"{name}/*.py"))]
     facts = [_digest(path) for path in (*sources, package / "memory" / "optimizers.py")]
     for library in ("torch", "transformers", "diffusers", "peft", "lightning"):
         with suppress(metadata.PackageNotFoundError):

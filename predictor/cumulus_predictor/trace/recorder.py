@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from cumulus.errors import CumulusError
 from cumulus_predictor.memory.timeline import ACTIVATIONS, Timeline
+from cumulus_predictor.trace.layouts import Layouts
 
 _aten = torch.ops.aten
 _VALUE = "_cumulus_value"
@@ -37,7 +38,7 @@ class Recorder(TorchDispatchMode):
         """Whether choices were made up, and a shape then came from values."""
         self._chose = False
         self._numbers: dict[int, int] = {}
-        self._layouts: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+        self._layouts = Layouts()
 
     def number(self, tensor: torch.Tensor, kind: str | None = None) -> int:
         """The timeline's number for the tensor's storage, which is allocated now if it is new."""
@@ -58,7 +59,7 @@ class Recorder(TorchDispatchMode):
         inputs = list(_tensors((args, options)))
         known = all(not tensor.is_meta or hasattr(tensor, _VALUE) for tensor in inputs)
         try:
-            result = self._run(func, args, options, inputs)
+            result = self._layouts.run(func, args, options, inputs)
         except (RuntimeError, NotImplementedError) as error:
             result = self._run_with_values(func, args, options, known, error)
         else:
@@ -73,18 +74,6 @@ class Recorder(TorchDispatchMode):
                 self.number(tensor)
         if scratch := _hidden_scratch(func, args, result):
             self.timeline.pulse(self.kind, scratch)
-        return result
-
-    def _run(self, func: Any, args: Any, options: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
-        """Meta kernels are written in Python and slow, and every layer repeats the last one's shapes."""
-        if func.is_view or func._schema.is_mutable or func is _aten._unsafe_view.default or not inputs:
-            return func(*args, **options)
-        key = func, _signature(args), _signature(tuple(options.items()))
-        if layout := self._layouts.get(key):
-            return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
-        result = func(*args, **options)
-        if isinstance(result, torch.Tensor) and result.is_meta and result.untyped_storage()._cdata not in self._numbers:
-            self._layouts[key] = result.shape, result.stride(), result.dtype
         return result
 
     def _carry_values(self, func: Any, args: Any, options: dict[str, Any], result: Any) -> None:
@@ -141,14 +130,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors(item)
-
-
-def _signature(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.is_meta
-    if isinstance(value, list | tuple):
-        return tuple(map(_signature, value))
-    return type(value), value
 
 
 def _is_small(tensor: torch.Tensor) -> bool:

@@ -124,7 +124,10 @@ def _finish_update(job: Job, plan: Plan, recorder: Recorder, first: bool) -> Non
         if isinstance(value, torch.Tensor) and value.is_meta:
             timeline.kinds[recorder.number(value)] = OPTIMIZER_STATE
     if job.optimizers is None and plan.workload.optimizer not in TORCH_OPTIMIZERS:
-        matrices = [(len(p), p.numel() // len(p), p.element_size()) for p in job.trained() if p.ndim and len(p)]
+        tables = {layer.weight for layer in job.model.modules() if isinstance(layer, nn.Embedding)}
+        table = max(tables, key=len, default=None)
+        trained = [weight for weight in job.trained() if weight.ndim and len(weight)]
+        matrices = [optimizers.Matrix(len(it), it.numel() // len(it), it.element_size(), it is table) for it in trained]
         if first:
             optimizers.create_state(timeline, plan.workload, matrices)
         optimizers.update(timeline, plan.workload, matrices)

@@ -1,0 +1,122 @@
+"""A workload with every gap filled, and what follows from its library versions and its GPU."""
+
+from dataclasses import replace
+
+from cumulus.workload import DTYPE_BYTES, Workload
+from cumulus_predictor.catalogue.gpus import Gpu, find_gpu
+from cumulus_predictor.catalogue.models import Model, load_model
+from cumulus_predictor.plan.checks import check
+from cumulus_predictor.plan.defaults import usual_values
+from cumulus_predictor.plan.targets import Targets
+from cumulus_predictor.plan.versions import read_versions
+
+_UNNAMED_GPU = Gpu("unnamed", 0, (8, 0))
+
+
+class Plan:
+    """What the formula and the trace work from. `assumed` holds the values that the workload left open."""
+
+    def __init__(self, given: Workload, model: Model | None = None) -> None:
+        self.model = model or load_model(given)
+        self.gpu = (find_gpu(given.gpu) if given.gpu else None) or _UNNAMED_GPU
+        self.torch, self.transformers = read_versions(given)
+        usual = usual_values(given, self.model, self.torch)
+        self.assumed = {name: value for name, value in usual.items() if getattr(given, name) is None}
+        self.workload = workload = replace(given, **self.assumed)
+        check(workload, self.model)
+
+        self.training = workload.mode == "training"
+        self.head = workload.head or "none"
+        self.loss = workload.loss
+        self.attention = workload.attention
+        self.quantization = workload.quantization
+        self.batch_size = workload.batch_size or 1
+        self.sequence_length = workload.sequence_length or 1
+        self.decoder_length = workload.decoder_length or self.sequence_length
+        self.image_shape = workload.image_shape or (0, 0)
+        self.batched = self.batch_size > 1
+        self.padded = workload.variable_length and self.batched
+        self.drops_outputs = bool(workload.drops_outputs)
+        self.keeps_outputs = workload.keeps_outputs
+        self.frees_gradients = (
+            None if workload.keeps_gradients else "backward" if workload.late_zero_grad else "forward"
+        )
+        """The phase before which the last step's gradients go."""
+        self.sharded = workload.sharding not in (None, "none", "ddp")
+        self.shards_weights = workload.sharding in ("fsdp", "zero3")
+        self.upcasts = bool(workload.kbit_upcast) and not self.shards_weights
+        """Sharding flattens a block into one tensor of one type, so trainers skip the k-bit preparation there."""
+        self.lora_rank = workload.lora_rank or 0
+        self.lora_dropout = bool(workload.lora_dropout)
+        targets = workload.lora_targets if self.lora_rank else None
+        self.targets = Targets(targets or (), assumed="lora_targets" in self.assumed)
+
+        weights, autocast = workload.weights_dtype or "fp32", workload.autocast_dtype or "none"
+        self.compute_dtype = weights if autocast == "none" else autocast
+        self.computes_in_fp16 = self.compute_dtype == "fp16"
+        self.narrowed = weights == "fp32" and autocast != "none" and self.sharded
+        """In mixed precision, FSDP and ZeRO run the model in 16 bits, and keep only their shards in fp32."""
+        self.weights_dtype = autocast if self.narrowed else weights
+        self.loads_in_fp16 = weights == "fp16"
+        self.weight_size = DTYPE_BYTES[self.weights_dtype]
+        self.autocast_size = DTYPE_BYTES.get(autocast, 0)
+        self.adapter_size = DTYPE_BYTES[workload.adapter_dtype or "fp32"]
+        self.frozen_size = DTYPE_BYTES[self.compute_dtype]
+        """Text encoders and the VAE are cast to the type that the denoiser computes in."""
+        like_sdxl = self.model.config.get("addition_embed_type") == "text_time"
+        overflows = like_sdxl and self.computes_in_fp16 and (self.model.vae or {}).get("force_upcast", True)
+        self.vae_size = 4 if overflows else self.frozen_size
+        """Every VAE's config has `force_upcast`, but only the pipelines of SDXL and its kin act on it."""
+
+        self.workspace_bytes = self.gpu.workspace_bytes
+        self.groups_keys = self.transformers >= (4, 54) and self.gpu.capability >= (8, 0)
+        """Whether SDPA gets grouped keys as they are. Older cards have no kernel for that, so they must be repeated."""
+        self.cache_copies = self.transformers >= (4, 56)
+        self.reentrant = self.transformers < (5, 0) and not self.model.is_diffusion
+        self.quantized_saves_input = self.torch < (2, 3)
+        """The bitsandbytes of that time did, though no gradient needs it."""
+        self.pins_block_inputs = self.reentrant and workload.sharding == "fsdp" and bool(self.lora_rank)
+        """FSDP's hooks on a frozen block hold its recomputed input, and that one's gradient, until backward ends."""
+
+    @property
+    def notes(self) -> list[str]:
+        workload, model, notes = self.workload, self.model, []
+        if workload.gpu and self.gpu is _UNNAMED_GPU:
+            notes.append(f"GPU {workload.gpu!r} is not in the catalogue, so an A100's overheads are assumed.")
+        if model.sketched:
+            sizes = ", ".join(f"{key}={value}" for key, value in model.config.items())
+            notes.append(f"The hints were filled out to: {sizes}.")
+        if model.config.get("quantization_config") and self.quantization == "none":
+            notes.append("The config's quantization_config is not read. Set quantization to count packed weights.")
+        experts = any("experts" in key and value for key, value in model.config.items())
+        if experts and self.quantization != "none" and self.transformers >= (5, 0):
+            notes.append(
+                "Transformers 5 does not quantise a mixture's experts. Set transformers_version if yours is 4."
+            )
+        mixed = self.autocast_size and not self.narrowed and self.weight_size == 2
+        if mixed and workload.sharding == "fsdp" and self.training and not self.lora_rank:
+            notes.append("Accelerate keeps fp32 shards in mixed precision. If you use it, set weights_dtype to fp32.")
+        if model.uncounted:
+            notes.append(f"These parts of the pipeline are not counted: {', '.join(model.uncounted)}.")
+        for role, present in (("text_encoder", model.text_encoders), ("vae", model.vae)):
+            if model.is_diffusion and getattr(workload, role) != "cached" and not present:
+                notes.append(f"The model has no config for its {role}, so that is not counted.")
+        return notes
+
+    @property
+    def micro_batches(self) -> tuple[int, ...]:
+        """For each step to follow. From the second micro-batch on, gradients are there during the forward pass."""
+        if not self.training:
+            return (1,)
+        return (1, 2) if self.workload.gradient_accumulation > 1 else (1, 1)
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        """Frames, height and width after the VAE."""
+        frames, pixels = self.model.compression
+        height, width = self.image_shape
+        return 1 + ((self.workload.frames or 1) - 1) // frames, height // pixels, width // pixels
+
+    def mask_size(self, itemsize: int) -> int:
+        """Bytes per element of the mask for SDPA, which newer releases build as booleans."""
+        return 1 if self.transformers >= (4, 53) else itemsize

@@ -1,0 +1,31 @@
+"""Refuses workloads whose fields are each valid, but do not suit each other or the model."""
+
+from typing import Any
+
+from cumulus.errors import InputError
+from cumulus.workload import Workload
+from cumulus_predictor.catalogue.models import Model
+
+_MOST_LAYERS = 1024
+
+
+def check(workload: Workload, model: Model) -> None:
+    for config in (model.config, model.vae or {}, *model.text_encoders):
+        _check_depth(config)
+    if workload.quantization != "none" and workload.mode == "training" and not workload.lora_rank:
+        problem = "freezes the weights, which leaves nothing to train"
+        raise InputError("quantization", workload.quantization, problem, "Add a lora_rank, or set mode to inference.")
+    smallest = 2 * model.compression[1] if model.is_diffusion else model.config.get("patch_size")
+    if workload.image_shape and isinstance(smallest, int) and min(workload.image_shape) < smallest:
+        raise InputError("image_size", workload.image_size, "is less than one patch", f"Use {smallest} or more.")
+
+
+def _check_depth(config: dict[str, Any]) -> None:
+    """The time that an estimate takes grows with the number of layers."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif "layer" in key and "size" not in key and "dim" not in key:
+            counts = value if isinstance(value, list) else [value]
+            if any(isinstance(count, int | float) and count > _MOST_LAYERS for count in counts):
+                raise InputError(key, value, "is out of range", f"Use at most {_MOST_LAYERS:,} layers.")
