@@ -87,6 +87,14 @@ def _device_bytes(profile: Profile) -> int:
     return profile.device_bytes if profile.device_bytes and profile.device_bytes > held else held + _USUAL_CONTEXT
 
 
+def _limit_bytes(profile: Profile) -> int:
+    """What a run that ran out of memory was allowed. A record without any figure can only mean its whole GPU."""
+    if profile.limit_bytes or profile.allocated_bytes or profile.reserved_bytes or profile.device_bytes:
+        return profile.limit_bytes or 0
+    gpu = find_gpu(str(profile.gpu_name))
+    return profile.gpu_total_bytes or (gpu.usable_bytes if gpu else 0)
+
+
 def _measured(profile: Profile, count: int, prior: Estimate | None = None) -> Estimate:
     """The quantities that the profile lacks are in the proportions of `prior`."""
     cache_factor = prior.reserved_bytes / max(1, prior.allocated_bytes) if prior else 1.0
@@ -113,7 +121,7 @@ def _measured(profile: Profile, count: int, prior: Estimate | None = None) -> Es
 def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estimate:
     reached = _measured(profile, 1)
     # The allocation that failed is in no figure, so what the job was allowed says more than what it had.
-    passed = max(reached.device_bytes, (profile.limit_bytes or 0) if profile.oom else 0)
+    passed = max(reached.device_bytes, _limit_bytes(profile) if profile.oom else 0)
     bound = round(passed * growth)
     if estimate and estimate.required_bytes >= bound:
         return estimate
@@ -124,7 +132,7 @@ def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estim
 
 def _beyond_limit(estimate: Estimate, profile: Profile) -> Estimate:
     """The job needs more than it ran out of, unless it held so little of that that a neighbour may be to blame."""
-    limit = profile.limit_bytes or 0
+    limit = _limit_bytes(profile)
     if estimate.minimum_bytes > limit or 0 < (profile.reserved_bytes or 0) < _OWN_FAULT * limit:
         return estimate
     missing = max(0, limit + MIB - estimate.device_bytes)

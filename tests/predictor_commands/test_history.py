@@ -113,7 +113,6 @@ def test_a_table_of_measurements_as_a_spreadsheet_saves_it(cumulus):
     ("row", "message"),
     [
         ("gpt2,T4,4,,,false", "no measurement"),
-        ("gpt2,Unheard-of,4,,,true", "Add gpu_total_bytes"),
         ("gpt2,T4,4,12,,false", "add a unit"),
         ("gpt2,T4,4,-5,,false", "allocated_bytes '-5'"),
         ("gpt2,T4,4,3 GiB,2 GiB,false", "impossible"),
@@ -140,6 +139,7 @@ def test_a_bare_out_of_memory_record_raises_the_bound_above_its_gpu(cumulus):
     Path("in.csv").write_text(f"{HEADER}gpt2,T4,1,,,true\n")
     assert cumulus("history import --no-train in.csv").status == 0
     assert estimate(job).required_bytes > 15 * GIB
+    assert cumulus("predict gpt2 -b 1 --gpu t4 --no-advice").status == 1
 
 
 def test_an_estimate_is_not_a_measurement(cumulus):

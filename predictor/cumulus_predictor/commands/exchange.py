@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,6 @@ from cumulus.units import GIB, MIB, parse_size
 from cumulus.vram.history import FORMAT_VERSION
 from cumulus.vram.profile import Profile
 from cumulus.workload import Workload, read_count, read_flag
-from cumulus_predictor.catalogue.gpus import find_gpu
 from cumulus_predictor.commands.tables import Row, Table, write_csv
 from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
 from cumulus_predictor.repeats import is_plausible
@@ -107,22 +106,11 @@ def _profile(row: Row, path: Path) -> Profile:
     if "id" not in read:  # From its content, so that importing a file twice adds nothing.
         read["id"] = hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:32]
     profile = Profile(**read)
-    if not any(read.get(name) for name in _PEAKS.values()):
-        if not profile.oom:
-            raise CumulusError(f"It has no measurement. Fill in one of {', '.join(_PEAKS)}, or set oom to true.")
-        profile = replace(profile, limit_bytes=profile.limit_bytes or _whole_gpu(profile))
+    if not (profile.oom or any(read.get(name) for name in _PEAKS.values())):
+        raise CumulusError(f"It has no measurement. Fill in one of {', '.join(_PEAKS)}, or set oom to true.")
     if not is_plausible(profile):
         raise CumulusError("Its figures are impossible: allocated is above reserved, or a peak above the GPU's memory.")
     return profile
-
-
-def _whole_gpu(profile: Profile) -> int:
-    """All that a bare out-of-memory record says is that the job needs more than this."""
-    if profile.gpu_total_bytes:
-        return profile.gpu_total_bytes
-    if gpu := find_gpu(profile.gpu_name):
-        return gpu.usable_bytes
-    raise InputError("gpu", profile.gpu_name, "ran out of memory, and its size is not known", "Add gpu_total_bytes.")
 
 
 def _workload(row: Row, nested: object, path: Path) -> dict[str, Any]:
