@@ -15,7 +15,7 @@ from cumulus_predictor.formula.shapes import read_shape
 from cumulus_predictor.memory.allocator import SMALLEST_OWN_SEGMENT
 from cumulus_predictor.memory.footprint import Footprint, without_replay
 from cumulus_predictor.memory.sharding import distribute
-from cumulus_predictor.memory.timeline import Peak
+from cumulus_predictor.memory.timeline import Peak, Timeline
 from cumulus_predictor.plan import Plan
 
 _BITS = 96
@@ -56,12 +56,7 @@ class Sweep:
     """Tensors of one size on one stream are a class, and `_counts` says how many of each are live at each moment."""
 
     def __init__(self, plan: Plan) -> None:
-        template = copy(plan)
-        template.batch_size = _BATCH
-        if _length_varies(plan):
-            template.sequence_length = _LENGTH
-            template.decoder_length = plan.workload.decoder_length or _LENGTH
-        self._timeline = timeline = distribute(formula.timeline(template), plan)
+        self._timeline = timeline = _symbolic_timeline(plan)
         keys: list[Hashable] = [*timeline.sizes]
         for tensor, stream in timeline.streams.items():
             keys[tensor] = timeline.sizes[tensor], stream
@@ -70,21 +65,9 @@ class Sweep:
         self._coefficients = np.array([_coefficients(timeline.sizes[tensor]) for tensor in examples])
         examples, kinds = _classify(timeline.kinds)
         self._kind_names = [timeline.kinds[tensor] for tensor in examples]
-
         events = np.array(timeline.events)
-        tensors = np.abs(events)
-        self._signs, self._classes, self._kinds = np.sign(events), classes[tensors], kinds[tensors]
-        # A peak comes after an allocation that no other follows. Through the blocks between two that are alike,
-        # memory changes at an even rate, so none is there.
-        matters = np.ones(len(keys), bool)
-        for between in timeline.interior:
-            matters[between.start : between.stop] = False
-        chosen = (events > 0) & (np.append(events[1:], -1) < 0) & matters[tensors]
-        moments = np.flatnonzero(chosen)
-        changes = self._tally(chosen.cumsum() - chosen, len(moments), moments[-1])
-        # Nor is one where no class has grown since the last moment, or where all are about to.
-        telling = (changes > 0).any(axis=1) & np.append((changes[1:] < 0).any(axis=1) | ~changes[1:].any(axis=1), True)
-        self._moments, self._counts = moments[telling], np.ascontiguousarray(changes.cumsum(axis=0)[telling].T)
+        self._signs, self._classes, self._kinds = np.sign(events), classes[np.abs(events)], kinds[np.abs(events)]
+        self._moments, self._counts = self._possible_peaks(events)
         self._counts_by_kind: dict[int, np.ndarray] = {}
 
     def footprints(self, plans: Sequence[Plan]) -> Iterator[Footprint]:
@@ -96,9 +79,23 @@ class Sweep:
             sizes = (self._coefficients @ powers).T
             positions = self._moments[(sizes @ self._counts).argmax(axis=1)]
             streams = (self._streams == stream for stream in set(self._streams.tolist()))
-            segments = sum(_segment_bytes(sizes[:, own], self._counts[own]) for own in streams)
-            for plan, *row, held in zip(some, sizes, positions.tolist(), np.ravel(segments).tolist(), strict=True):
-                yield without_replay(plan, self._timeline, self._peak(*row), round(held))
+            segments = np.sum([_segment_bytes(sizes[:, own], self._counts[own]) for own in streams], axis=0)
+            for plan, own_sizes, position, held in zip(some, sizes, positions.tolist(), segments, strict=True):
+                yield without_replay(plan, self._timeline, self._peak(own_sizes, position), int(held))
+
+    def _possible_peaks(self, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions at which memory is highest for some batch and length, and the counts there."""
+        # Through the blocks between two that are alike, memory changes at an even rate, so no peak is there.
+        outer = np.ones(len(self._timeline.sizes), bool)
+        for between in self._timeline.interior:
+            outer[between.start : between.stop] = False
+        last_of_a_rise = (events > 0) & (np.append(events[1:], -1) < 0) & outer[np.abs(events)]
+        moments = np.flatnonzero(last_of_a_rise)
+        changes = self._tally(last_of_a_rise.cumsum() - last_of_a_rise, len(moments), moments[-1])
+        grew, shrank = (changes > 0).any(axis=1), (changes < 0).any(axis=1)
+        outdone_by_next = np.append((grew & ~shrank)[1:], False)
+        kept = grew & ~outdone_by_next
+        return moments[kept], np.ascontiguousarray(changes.cumsum(axis=0)[kept].T)
 
     def _peak(self, sizes: np.ndarray, position: int) -> Peak:
         if position not in self._counts_by_kind:
@@ -112,6 +109,15 @@ class Sweep:
         width = len(self._coefficients)
         cells = (groups * width + self._classes)[: last + 1]
         return np.bincount(cells, self._signs[: last + 1], group_count * width).reshape(group_count, width)
+
+
+def _symbolic_timeline(plan: Plan) -> Timeline:
+    template = copy(plan)
+    template.batch_size = _BATCH
+    if _length_varies(plan):
+        template.sequence_length = _LENGTH
+        template.decoder_length = plan.workload.decoder_length or _LENGTH
+    return distribute(formula.timeline(template), plan)
 
 
 def _classify(keys: Sequence[Hashable]) -> tuple[list[int], np.ndarray]:
