@@ -93,7 +93,7 @@ class Sweep:
         moments = np.flatnonzero(last_of_a_rise)
         changes = self._tally(last_of_a_rise.cumsum() - last_of_a_rise, len(moments), moments[-1])
         grew, shrank = (changes > 0).any(axis=1), (changes < 0).any(axis=1)
-        outdone_by_next = np.append((grew & ~shrank)[1:], False)
+        outdone_by_next = np.append(grew & ~shrank, False)[1:]
         kept = grew & ~outdone_by_next
         return moments[kept], np.ascontiguousarray(changes.cumsum(axis=0)[kept].T)
 
