@@ -22,7 +22,12 @@ class Screen:
         best_nodes = self._best_nodes.get(kind)
         if best_nodes is None:
             best_nodes = self._best_nodes[kind] = self._summarise(request)
+        least = request.vram_bytes if request.gpu_count else None
+        if least and (minimum := request.minimum_vram_bytes) and minimum < least:
+            least = minimum
         for shared, whole, largest_idle, cpu, ram in best_nodes:
+            if least and shared < least:
+                return False  # The rows after this one offer less still.
             if request.cpu_milli > cpu or request.ram_bytes > ram:
                 continue
             if not request.gpu_count:

@@ -27,6 +27,8 @@ from cumulus_scheduler.settings import DAEMON_SETTINGS, Settings
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
+_HEAD_START_SECONDS = 0.1
+"""A script that has just been started gets this long before the next supervisor loads beside it."""
 _SILENCE_SECONDS = 3.0
 """For how long the driver must not show a GPU before its jobs are ended. One reading can fail for no reason."""
 
@@ -163,12 +165,13 @@ def serve(home: Home) -> None:
         while not stop.is_set() and control.pipe.exists() and queue.is_in_place():
             try:
                 pause = daemon.run_pass()
-                daemon.standby.prepare()
             except (OSError, sqlite3.OperationalError) as error:  # A full disk, say. The next pass starts afresh.
                 logger.error("This pass failed: %s", error)
                 pause = _BUSY_SECONDS
-            if select.select([pipe], [], [], pause)[0]:
+            if select.select([pipe], [], [], pause if daemon.standby.is_ready else min(pause, _HEAD_START_SECONDS))[0]:
                 os.read(pipe, 65_536)
+            else:
+                daemon.standby.prepare()
         os.close(pipe)
 
 

@@ -17,8 +17,13 @@ class Standby:
         self._home = home
         self._idle: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
+    @property
+    def is_ready(self) -> bool:
+        return self._idle is not None
+
     def prepare(self) -> None:
-        self._idle = self._idle or self._start()
+        with suppress(OSError):  # A full disk, say. `assign` then tries for itself.
+            self._idle = self._idle or self._start()
 
     def assign(self, job_id: str, attempt: int, reservation: int) -> "subprocess.Popen[bytes]":
         """Give the attempt to the idle supervisor, or to a new one. The reservation stays alive on its way there."""
