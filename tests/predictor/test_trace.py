@@ -7,7 +7,7 @@ import pytest
 
 from cumulus.errors import CumulusError
 from cumulus.units import MIB
-from cumulus_predictor import Workload
+from cumulus_predictor import Workload, estimate
 from cumulus_predictor.catalogue.models import factory_model
 from cumulus_predictor.estimation import estimate_all, footprints
 from cumulus_predictor.plan import Plan
@@ -110,7 +110,13 @@ def test_the_formula_is_within_two_percent_of_the_trace_and_unknown_models_are_t
         lora_rank=4,
         gradient_checkpointing=True,
     )
-    *traced, adapted, decoder, encoder, refused = estimate_all([*workloads, convolutional, *unknown], trace=True)
+    mixture = Workload(
+        config={"model_type": "mixtral", "vocab_size": 8, "num_key_value_heads": 2, **sizes},
+        **{"sequence_length": 32, "lora_rank": 4, "quantization": "nf4", "transformers_version": "4.48"},
+    )
+    results = estimate_all([*workloads, mixture, convolutional, *unknown], trace=True)
+    *traced, packed, adapted, decoder, encoder, refused = results
+    assert packed.breakdown["weights"] == pytest.approx(estimate(mixture).breakdown["weights"], rel=0.02)
     assert "all of its linear layers got adapters" in adapted.notes[0]
     assert "no gradient checkpointing" in adapted.notes[1]
     for workload, by_formula, by_trace in zip(workloads, estimate_all(workloads), traced, strict=True):

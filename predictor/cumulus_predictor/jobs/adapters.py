@@ -39,6 +39,20 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
     return notes
 
 
+def stored_bytes(name: str, weight: torch.Tensor, plan: Plan) -> int:
+    """Before transformers 5 each expert was a set of linear layers, which were quantised like any others."""
+    if plan.quantization != "none" and plan.transformers < (5, 0) and weight.ndim == 3 and "expert" in name:
+        return sum(_packed_bytes(weight.numel(), weight.shape[0] * weight.shape[1], plan))
+    return weight.untyped_storage().nbytes()
+
+
+def _packed_bytes(elements: int, rows: int, plan: Plan) -> tuple[int, int]:
+    """Of the values, and of their scales."""
+    if plan.quantization == "int8":
+        return elements, 4 * rows
+    return elements // 2, elements // _VALUES_PER_4BIT_SCALE * (1 if plan.quantization == "nf4-dq" else 4)
+
+
 def stays_wide(model: nn.Module, name: str) -> bool:
     """Whether transformers loads this part in fp32 where the rest is in fp16, and never quantises it."""
     return any(f".{part}." in f".{name}." for part in getattr(model, "_keep_in_fp32_modules", None) or ())
@@ -84,10 +98,9 @@ class _QuantizedLinear(nn.Module):
         super().__init__()
         self.features, width = layer.weight.shape[:: -1 if type(layer).__name__ == "Conv1D" else 1]
         self.compute_dtype, self.int8 = layer.weight.dtype, plan.quantization == "int8"
-        elements = self.features * width
-        scales = elements // _VALUES_PER_4BIT_SCALE * (1 if plan.quantization == "nf4-dq" else 4)
-        self.weight = nn.Buffer(torch.empty(elements if self.int8 else elements // 2, dtype=torch.int8))
-        self.scales = nn.Buffer(torch.empty(4 * self.features if self.int8 else scales, dtype=torch.uint8))
+        values, scales = _packed_bytes(self.features * width, self.features, plan)
+        self.weight = nn.Buffer(torch.empty(values, dtype=torch.int8))
+        self.scales = nn.Buffer(torch.empty(scales, dtype=torch.uint8))
         self.bias = layer.bias
         self.adapter_dtype = DTYPES[plan.workload.adapter_dtype or "fp32"]
         self.adapter = None

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from cumulus.errors import CumulusError
 from cumulus.workload import Workload
 from cumulus_predictor.catalogue.models import Model
-from cumulus_predictor.jobs import build_job
+from cumulus_predictor.jobs import adapters, build_job
 from cumulus_predictor.jobs.loop import TORCH_OPTIMIZERS, Job, phases
 from cumulus_predictor.memory import optimizers
 from cumulus_predictor.memory.timeline import (
@@ -84,8 +84,9 @@ def _load(job: Job, plan: Plan, recorder: Recorder) -> dict[torch.Tensor, int]:
         if plan.sharded:
             _follow(block, unit, timeline)
     for module in (*job.companions, job.model):
-        for tensor in (*module.parameters(), *module.buffers()):
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             number = recorder.number(tensor, WEIGHTS)
+            timeline.sizes[number] = adapters.stored_bytes(name, tensor, plan)
             if module is job.model:
                 timeline.units[number] = units.get(tensor, ROOT_UNIT)
     for parameter in job.trained():
