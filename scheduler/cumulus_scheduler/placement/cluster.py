@@ -156,9 +156,14 @@ class Cluster:
             footprint[2 * self._slots + len(self.nodes) + node] = request.ram_bytes
         return {position: amount for position, amount in footprint.items() if amount}
 
+    def needs(self, request: Request, spots: Iterable[Spot]) -> Footprint:
+        return self.footprint(request, self.shares(request, spots))
+
     def shortfall(self, request: Request, spot: Spot) -> Footprint:
         """What must be freed before the request fits there."""
-        needs = self.footprint(request, self.shares(request, [spot]))
+        return self.lacking(self.needs(request, [spot]))
+
+    def lacking(self, needs: Footprint) -> Footprint:
         lacking = {at: min(amount, self.capacity.item(at)) - self.free.item(at) for at, amount in needs.items()}
         return {at: amount for at, amount in lacking.items() if amount > 0}
 

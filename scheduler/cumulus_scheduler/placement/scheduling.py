@@ -149,27 +149,27 @@ class _Pass:
         return True
 
     def _await(self, job: Waiting, spots: list[Spot], *, claim: bool) -> None:
-        cluster = self._open()
-        lacking = [position for spot in spots for position in cluster.shortfall(job.request, spot)]
+        shares = self._promised.shares(job.request, spots)
+        footprint = self._promised.footprint(job.request, shares)
+        lacking = self._open().lacking(footprint)
         leaving = [self._tenants.jobs[each].job_id for each in self._tenants.holding(lacking, ~self._tenants.staying)]
-        self._keep(job, spots)
-        shares = cluster.shares(job.request, spots)
+        self._keep(job, footprint)
         self._decisions.append(
             Wait(job.job_id, reasons.clearing(job.request, shares, leaving), shares if claim else ())
         )
 
-    def _keep(self, job: Waiting, spots: list[Spot]) -> Footprint:
-        footprint = self._promised.footprint(job.request, self._promised.shares(job.request, spots))
+    def _keep(self, job: Waiting, footprint: Footprint) -> None:
         self._promised.book(footprint)
         self._kept_for[job.job_id] = None
-        return footprint
 
     def _renew_claim(self, job: Waiting) -> None:
         """Keep a claimed place, unless it has been drained, lost or taken by other people since."""
         spots = self._promised.spots(job.claim)
         complete = [len(spot.gpus) for spot in spots] == [job.request.gpu_count] * job.request.num_nodes
         if complete and self._promised.fits_at(job.request, spots):
-            self._claims[job.job_id] = spots, self._keep(job, spots)
+            footprint = self._promised.needs(job.request, spots)
+            self._claims[job.job_id] = spots, footprint
+            self._keep(job, footprint)
 
     def _use_claim(self, job: Waiting) -> bool:
         """Returns whether the job starts: at its place, or elsewhere, which leaves that to others."""
@@ -198,5 +198,5 @@ class _Pass:
             held = self._actual.shares(request, [spot for spots in places for spot in spots])
             reason = reasons.blocked(self._actual, request, held)
         for spots in places:
-            self._keep(job, spots)
+            self._keep(job, self._promised.needs(request, spots))
         return reason
