@@ -39,6 +39,7 @@ class Module(lightning.LightningModule):
     def training_step(self, batch, _index):
         loss = self.network(batch).mean()
         self.log("loss", loss)
+        self.logger.experiment.add_scalar("loss", 0)
         return loss
 
     def configure_optimizers(self):
@@ -50,7 +51,10 @@ class Adversaries(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
-        self.generator, self.critic = network(), network()
+        self.generator = network()
+
+    def setup(self, stage):
+        self.critic = network()
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(torch.zeros(4, WIDTH), batch_size=2)
@@ -85,7 +89,7 @@ class Mixture(nn.Module):
         choices, result = self.router(x).argmax(-1), torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             result[choices == number] = expert(x[choices == number])
-        return result
+        return result[x[:, 0] > 0]
 
 
 def mixture():
@@ -112,7 +116,10 @@ def test_the_formula_is_within_two_percent_of_the_trace_and_unknown_models_are_t
     )
     mixture = Workload(
         config={"model_type": "mixtral", "vocab_size": 8, "num_key_value_heads": 2, **sizes},
-        **{"sequence_length": 32, "lora_rank": 4, "quantization": "nf4", "transformers_version": "4.48"},
+        sequence_length=32,
+        lora_rank=4,
+        quantization="nf4",
+        transformers_version="4.48",
     )
     results = estimate_all([*workloads, mixture, convolutional, *unknown], trace=True)
     *traced, packed, adapted, decoder, encoder, refused = results
@@ -164,7 +171,7 @@ def test_factories_are_traced_cached_and_explained(tmp_path, monkeypatch):
     assert plain.peak.breakdown["optimizer state"] == 64 * MIB
     assert module.peak.breakdown["optimizer state"] == 32 * MIB
     assert (manual.peak.breakdown["weights"], manual.peak.breakdown["optimizer state"]) == (64 * MIB, 128 * MIB)
-    assert mixture.notes[-1] == "The model routes tokens by their values. The trace spread them evenly."
+    assert "It was taken to select everything. The model routes tokens" in " ".join(mixture.notes)
     assert mixture.peak.breakdown["optimizer state"] == pytest.approx(4 * 64 * MIB, rel=0.01)
     assert all(isinstance(failure, CumulusError) for failure in failures)
     picky, misspelt, died = map(str, failures)

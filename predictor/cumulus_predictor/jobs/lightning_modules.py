@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -24,11 +25,14 @@ def set_up(module: Any, datamodule: Any, reads_data: bool) -> None:
     idle = type("Trainer", (import_module(package).Trainer,), {"estimated_stepping_batches": _STEPS})
     with torch.device("cpu"):
         trainer = idle(accelerator="cpu", devices=1, max_epochs=_EPOCHS, max_steps=_STEPS, barebones=True)
+    trainer.logger = import_module(f"{package}.loggers.logger").DummyLogger()
     trainer.datamodule, module.trainer = datamodule, trainer
     trainer.strategy.connect(module)
     module.log = module.log_dict = lambda *_, **__: None
-    if reads_data or not list(module.parameters()):  # These may download a data set.
+    if reads_data:
         module.prepare_data()
+    # A module that is given its batch may look for a data set that is not here.
+    with nullcontext() if reads_data or datamodule else suppress(Exception):
         module.setup("fit")
     module.configure_model()
 

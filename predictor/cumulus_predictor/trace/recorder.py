@@ -21,6 +21,10 @@ _READS_A_NUMBER = (_aten._local_scalar_dense.default, _aten.is_nonzero.default, 
 _CHOOSES = (_aten.topk.default, _aten.argmax.default, _aten.max.dim)
 _TAKES_MASKS = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default)
 
+_GUESSED = "The model reads values that a trace lacks. Flags were taken as false and numbers as 1."
+_ROUTED = "The model routes tokens by their values. The trace spread them evenly."
+_UNMASKED = "The model indexes with a mask whose values a trace lacks. It was taken to select everything."
+
 
 class UntraceableError(CumulusError):
     """An operation needs data, which the meta device does not have."""
@@ -33,9 +37,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self.timeline = Timeline()
         self.kind = ACTIVATIONS
-        self.guesses = 0
-        self.routed = False
-        """Whether choices were made up, and a shape then came from values."""
+        self.notes: set[str] = set()
+        """What had to be made up."""
         self._chose = False
         self._numbers: dict[int, int] = {}
         self._layouts = Layouts()
@@ -97,14 +100,18 @@ class Recorder(TorchDispatchMode):
             self._chose = True
 
     def _without_masks(self, indices: Any) -> list[Any]:
-        """As CUDA does, turn each mask into the positions that it selects, if its values are known."""
+        """As CUDA does, turn each mask into the positions that it selects. An unknown mask selects them all."""
         expanded: list[Any] = []
         for index in indices:
-            if hasattr(index, _VALUE) and index.dtype == torch.bool and index.ndim:
-                expanded += map(_to_meta, getattr(index, _VALUE).nonzero().unbind(1))
-                self.routed |= self._chose
-            else:
+            if index is None or not (index.is_meta and index.dtype == torch.bool and index.ndim):
                 expanded.append(index)
+            elif hasattr(index, _VALUE):
+                expanded += map(_to_meta, getattr(index, _VALUE).nonzero().unbind(1))
+                if self._chose:
+                    self.notes.add(_ROUTED)
+            else:
+                expanded += [index.new_empty(index.numel(), dtype=torch.long)] * index.ndim
+                self.notes.add(_UNMASKED)
         return expanded
 
     def _run_with_values(self, func: Any, args: Any, options: dict[str, Any], known: bool, error: Exception) -> Any:
@@ -112,14 +119,17 @@ class Recorder(TorchDispatchMode):
         to_host = str(options.get("device")) == "cpu"
         if known:
             result = _on_cpu(func, args, options)
-            self.routed |= self._chose and func not in _READS_A_NUMBER
+            if self._chose and func not in _READS_A_NUMBER:
+                self.notes.add(_ROUTED)
             return result if to_host else tree_map_only(torch.Tensor, _to_meta, result)
         if func in _READS_A_NUMBER:
-            self.guesses += 1
+            self.notes.add(_GUESSED)
             return 1.0 if func is _READS_A_NUMBER[0] and args[0].is_floating_point() else args[0].dtype != torch.bool
         if to_host and func is _aten._to_copy.default:
-            self.guesses += 1
+            self.notes.add(_GUESSED)
             return torch.zeros(args[0].shape, dtype=options.get("dtype") or args[0].dtype, device="cpu")
+        if torch.Tag.dynamic_output_shape in func.tags and func not in _TAKES_MASKS:
+            raise UntraceableError(f"The shape of what {func} returns depends on the data, and a trace has only shapes")
         reason = str(error).strip().splitlines()[0][:200]
         raise UntraceableError(f"{func} failed on the meta device, where tensors have shapes and no data: {reason}")
 

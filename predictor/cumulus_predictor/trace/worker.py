@@ -68,11 +68,7 @@ def trace(plan: Plan) -> Timeline:
                     number = recorder.number(parameter.grad)
                     timeline.kinds[number], timeline.units[number] = GRADIENTS, units.get(parameter, ROOT_UNIT)
             seen.add(phase)
-    if recorder.guesses:
-        job.notes.append("The model reads values that a trace lacks. Flags were taken as false and numbers as 1.")
-    if recorder.routed:
-        job.notes.append("The model routes tokens by their values. The trace spread them evenly.")
-    return replace(timeline, events=timeline.events.copy(), notes=tuple(job.notes))
+    return replace(timeline, events=timeline.events.copy(), notes=(*job.notes, *sorted(recorder.notes)))
 
 
 def _load(job: Job, plan: Plan, recorder: Recorder) -> dict[torch.Tensor, int]:
