@@ -13,6 +13,7 @@ MOST_OUT_OF_MEMORY_RETRIES = 3
 MOST_LOSSES_IN_A_ROW = 10
 GROWTH_AFTER_OOM = 1.5
 _LONG_ATTEMPT_SECONDS = 600
+_DISK_FULL = "No space left on device"
 
 CANCELLED_BY_OWNER = "cancelled by its owner"
 HELD_BY_OWNER = "held by its owner"
@@ -51,6 +52,11 @@ def next_step(job: Job, request: Request, exits: Sequence[Exit], *, largest_gpu_
         if sum(exit.kind == "lost" and exit.seconds < _LONG_ATTEMPT_SECONDS for exit in recent) < MOST_LOSSES_IN_A_ROW:
             return Step("pending", f"{last.message}; requeued", request)
         return Step("failed", f"{last.message}, {MOST_LOSSES_IN_A_ROW} times in a row", request)
+    # A disk can be full for too short a time for the supervisor to see it. One that stays full must not mean a loop.
+    if ran_out_of_room := [exit for exit in exits if exit.kind == "failed" and _DISK_FULL in exit.message]:
+        if ran_out_of_room[0] is last:
+            return Step("pending", f"{last.message}; requeued once", request)
+        count -= 1
     if last.kind == "failed" and count <= job.spec.retries:
         return Step("pending", f"{last.message}; retry {count} of {job.spec.retries}", request)
     return Step("failed", last.message, request)

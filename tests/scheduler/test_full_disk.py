@@ -28,3 +28,10 @@ def test_a_record_waits_for_room_but_not_for_a_permission(tmp_path):
 
     with pytest.raises(PermissionError):
         Disk(tmp_path).insist(write)
+
+
+def test_a_script_that_finds_no_room_on_a_disk_that_looks_fine_gets_one_more_try(cluster):
+    job = cluster.client.get_job(cluster.run("open('/dev/full', 'wb', 0).write(b'x')", "failed", retries=1))
+
+    assert job.attempt == 3
+    assert job.reason.endswith("No space left on device")
