@@ -17,6 +17,7 @@ from cumulus.files import decode_record, encode_record, sync_folder
 from cumulus.storage import Location
 
 FORMAT_VERSION = 1
+_WRITE_BEHIND_BYTES = 2**25
 MANIFEST = "manifest.json"
 
 _NAME = re.compile(r"(?P<attempt>\d+)-(?P<sequence>\d+)-[0-9a-f]{8}")
@@ -67,8 +68,9 @@ class Checkpoint:
 class _Summing(io.RawIOBase):
     """Sums the bytes on their way out, so that a checkpoint is neither held in memory nor read back."""
 
-    def __init__(self, target: IO[bytes]) -> None:
+    def __init__(self, target: IO[bytes], on_disk: bool) -> None:
         self.target, self.size, self.crc = target, 0, 0
+        self._advises, self._advised = on_disk and hasattr(os, "posix_fadvise"), 0
 
     def writable(self) -> bool:
         return True
@@ -77,10 +79,16 @@ class _Summing(io.RawIOBase):
         return self.size
 
     def write(self, data: Any) -> int:
-        count = memoryview(data).nbytes
-        self.target.write(data)
-        self.size, self.crc = self.size + count, zlib.crc32(data, self.crc)
-        return count
+        view = memoryview(data)
+        for start in range(0, view.nbytes, _WRITE_BEHIND_BYTES):
+            piece = view.cast("B")[start : start + _WRITE_BEHIND_BYTES]
+            self.target.write(piece)
+            self.size, self.crc = self.size + len(piece), zlib.crc32(piece, self.crc)
+            if self._advises and self.size - self._advised >= _WRITE_BEHIND_BYTES:
+                # The disk starts on what is written so far, so the final sync has little left to wait for.
+                os.posix_fadvise(self.target.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                self._advised = self.size
+        return view.nbytes
 
 
 def _order(name: str) -> tuple[int, int]:
@@ -130,7 +138,7 @@ class CheckpointStore:
     def writing(self, name: str, file: str, done: Callable[[StoredFile], None]) -> Iterator[IO[bytes]]:
         """`write_file` for a library that opens its files itself."""
         with self._creating(self.location / name / file) as stream:
-            summing = _Summing(stream)
+            summing = _Summing(stream, on_disk=self.location.local_path is not None)
             yield cast(IO[bytes], summing)
         done(StoredFile(file, summing.size, summing.crc))
 

@@ -1,3 +1,4 @@
+import array
 import errno
 import json
 import random
@@ -23,6 +24,15 @@ def save(store, step, **options):
 
 def steps(store):
     return [checkpoint.metadata["step"] for checkpoint in store.committed()]
+
+
+def test_writes_that_are_sent_on_in_pieces_arrive_whole(url, monkeypatch):
+    monkeypatch.setattr("cumulus.checkpoints._WRITE_BEHIND_BYTES", 1000)
+    parts = [b"", b"x" * 10, array.array("d", range(700)), b"y" * 2000]
+    store = CheckpointStore(url)
+    store.save({"data": lambda stream: [stream.write(part) for part in parts]}, {})
+    with store.latest().open("data") as stream:
+        assert stream.read() == b"".join(map(bytes, parts))
 
 
 def test_the_newest_few_and_the_pinned_are_kept(url):
