@@ -1,6 +1,7 @@
 """What `cumulus predict` does, for one workload and for a table."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,6 +31,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, as_json: bool) -> int:
     """Print the answer, and return the exit status."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # A sweep's products are small, and idle threads would spin.
     given = workloads.from_options(options)
     card = Card.named(given["gpu"]) if "gpu" in given else None
     if card:
