@@ -30,7 +30,7 @@ _LEARNED = "learned correction"
 
 
 def estimate(workload: Workload, *, home: Home | None = None) -> Estimate:
-    """Peak memory for each GPU. Takes up to a tenth of a second, or seconds the first time that a job is traced.
+    """Peak memory for each GPU. Takes under a second, or seconds the first time that a job is traced.
 
     The profiles and the refitted model are those in `home`, by default `CUMULUS_HOME`.
     """

@@ -133,7 +133,8 @@ def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estim
 def _beyond_limit(estimate: Estimate, profile: Profile) -> Estimate:
     """The job needs more than it ran out of, unless it held so little of that that a neighbour may be to blame."""
     limit = _limit_bytes(profile)
-    if estimate.minimum_bytes > limit or 0 < (profile.reserved_bytes or 0) < _OWN_FAULT * limit:
+    held = profile.reserved_bytes or profile.device_bytes or profile.allocated_bytes or 0
+    if estimate.minimum_bytes > limit or 0 < held < _OWN_FAULT * limit:
         return estimate
     missing = max(0, limit + MIB - estimate.device_bytes)
     return replace(

@@ -149,8 +149,9 @@ def test_a_profile_of_allocated_bytes_alone_keeps_the_predicted_cache_and_margin
 
 
 @pytest.mark.parametrize(("reached_gib", "verdict"), [(12, "too small"), (4, "tight")])
-def test_what_a_job_filled_and_ran_out_of_is_too_small(reached_gib, verdict):
-    History().add([run(reached_gib, oom=True, limit_bytes=12 * GIB)])
+@pytest.mark.parametrize("unmeasured", [{}, {"allocated_bytes": None, "reserved_bytes": None}])
+def test_what_a_job_filled_and_ran_out_of_is_too_small(reached_gib, verdict, unmeasured):
+    History().add([replace(run(reached_gib, oom=True, limit_bytes=12 * GIB), **unmeasured)])
     result = estimate_repeat("job", estimate(job(4)))
     assert result.verdict(12 * GIB) == verdict
     assert result.minimum_bytes <= result.device_bytes == sum(result.breakdown.values())
