@@ -15,8 +15,9 @@ from cumulus.errors import CumulusError
 from cumulus.home import Home
 from cumulus.tracking.outbox import outbox
 from cumulus.units import GIB, format_size
-from cumulus.vram.nvml import NoDriverError, read_gpus
+from cumulus.vram.nvml import NoDriverError, survey_gpus
 from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.local.machine import is_exclusive
 from cumulus_scheduler.bundling.images import NoRuntimeError, find_runtime
 from cumulus_scheduler.cleaning import standalone_notice
 from cumulus_scheduler.client import CumulusClient
@@ -79,12 +80,18 @@ def _settings() -> tuple[State, str]:
 def _gpus() -> tuple[State, str]:
     advice = "Prediction works without one, and CUMULUS_SIMULATED_GPUS=24 lets jobs run on the CPU."
     try:
-        gpus = read_gpus()
+        survey = survey_gpus()
     except NoDriverError as error:
         return "missing", f"{error} {advice}"
-    if not gpus:
-        return "missing", f"The driver shows no GPU whose memory it can read. {advice}"
-    return "ok", ", ".join(f"{gpu.name} ({format_size(gpu.capacity_bytes)})" for gpu in gpus)
+    left_out = " ".join(map(str, survey.left_out))
+    if not survey.usable:
+        return "missing", f"{left_out or 'The driver shows no GPU.'} {advice}"
+    usable = ", ".join(
+        f"{gpu.name} ({format_size(gpu.capacity_bytes)}{' of the RAM' * gpu.is_unified}"
+        f"{', one job at a time' * is_exclusive(gpu)})"
+        for gpu in survey.usable
+    )
+    return "ok", f"{usable}. {left_out}" if left_out else usable
 
 
 def _torch() -> tuple[State, str]:

@@ -72,6 +72,8 @@ class GpuReport:
     unavailable: str | None = None
     """Why no job may start here."""
     job_ids: list[str] = field(default_factory=list)
+    is_exclusive: bool = False
+    """Whether it admits one process at a time, so that any job takes all of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,3 +83,5 @@ class NodeReport:
     ram_bytes: int
     gpus: list[GpuReport]
     simulated: bool = False
+    left_out: list[str] = field(default_factory=list)
+    """For each further GPU, which no job can have, the reason and the fix."""

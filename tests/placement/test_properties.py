@@ -19,7 +19,8 @@ def random_nodes(rng, *, disturbed=True):
     def gpu(index):
         foreign = rng.choice([0, 0, 0, 300 * MIB, 5 * GIB, 99 * GIB]) if disturbed else 0
         available = not disturbed or rng.random() > 0.1
-        return Gpu(f"g{index}", rng.choice(["T4", "A10"]), rng.choice([16, 24, 24, 48]) * GIB, foreign, available)
+        model, memory = rng.choice(["T4", "A10"]), rng.choice([16, 24, 24, 48]) * GIB
+        return Gpu(f"g{index}", model, memory, foreign, available, is_exclusive=disturbed and rng.random() < 0.15)
 
     return [
         Node(f"n{index}", tuple(map(gpu, range(rng.choice([0, 1, 2, 4, 4])))), rng.choice([8000, 32_000]), 64 * GIB)
@@ -57,6 +58,8 @@ def grant(node, gpu, running, request):
     if not gpu.available or (request.gpu_models and gpu.model not in request.gpu_models):
         return None
     if request.vram_bytes and request.vram_bytes <= offered:
+        if gpu.is_exclusive:
+            return None if here else offered
         alone = any(other.vram_bytes is None or size < other.vram_bytes for other, size in here)
         memory = sum(size for _, size in here) + request.vram_bytes
         compute = sum(other.sm_percent for other, _ in here) + request.sm_percent

@@ -283,3 +283,17 @@ def test_many_jobs_evict_over_several_passes_and_no_later_job_takes_their_room_m
 
     assert passes == [12, 12, 6]
     assert set(started(decide(nodes, [], queue))) == {f"high{at}" for at in range(30)}
+
+
+def test_an_exclusive_card_goes_whole_to_one_job_even_beside_a_desktop():
+    card = Gpu("0", "A10", 24 * GIB, foreign_bytes=2 * GIB, is_exclusive=True)
+    decisions = decide([box(card)], [], [waits("a", gib(2)), waits("b", gib(2))])
+    assert started(decisions) == {"a": "0"}
+    assert decisions["a"].reason == "Has all of GPU 0 of box (22.0 GiB), which admits one process at a time."
+    assert evicted(decide([box(card)], [runs("small", 2)], [waits("urgent", gib(2), priority=9)])) == {"small"}
+
+
+def test_small_jobs_leave_an_exclusive_card_to_a_job_that_needs_a_whole_one():
+    cards = box(Gpu("0", "A10", 24 * GIB, is_exclusive=True), 24)
+    queue = [waits("a", gib(2)), waits("b", gib(2)), waits("whole", Request())]
+    assert started(decide([cards], [], queue)) == {"a": "1", "b": "1", "whole": "0"}

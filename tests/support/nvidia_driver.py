@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pynvml
+
 from cumulus.units import GIB
 
 USE_GPU = """
@@ -17,10 +19,10 @@ USE_GPU = """
 """The start of a job's script. After `use(gib)` the driver reports that much for it."""
 
 
-def build_library(folder):
+def build_library(folder, *flags):
     library = folder / "libnvidia-ml.so.1"
     source = Path(__file__).with_name("nvml_stand_in.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", *flags, "-o", library, source], check=True)
     return library
 
 
@@ -38,6 +40,25 @@ class Driver:
 
     def lose(self, gpu):
         self._add(f"lost {gpu}")
+
+    def deny(self, gpu):
+        self._add(f"denied {gpu}")
+
+    def hide_memory(self, gpu):
+        """As a GPU without memory of its own does."""
+        self._add(f"memory_error {gpu} {pynvml.NVML_ERROR_NOT_SUPPORTED}")
+
+    def divide(self, gpu, as_root=False):
+        """Turn MIG on. Only root is then told of the GPU's memory."""
+        self._add(f"mig {gpu}")
+        if not as_root:
+            self._add(f"memory_error {gpu} {pynvml.NVML_ERROR_NO_PERMISSION}")
+
+    def set_compute_mode(self, gpu, mode):
+        self._add(f"compute_mode {gpu} {getattr(pynvml, f'NVML_COMPUTEMODE_{mode}')}")
+
+    def move_to_bus(self, gpu, bus):
+        self._add(f"bus {gpu} {bus}")
 
     def charge(self, pid, gib, gpu=0, shown_pid=None, size_shown=True):
         self._add(f"process {gpu} {pid} {shown_pid or pid} {int(gib * GIB)} {int(size_shown)}")

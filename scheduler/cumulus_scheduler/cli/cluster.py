@@ -22,7 +22,7 @@ Targets = Annotated[list[str] | None, typer.Argument(help="GPUs by index or UUID
 
 @app.command()
 def nodes(json: JsonFlag = False) -> None:
-    """Show each GPU's reserved and used memory."""
+    """Show each GPU's reserved and used memory, and why any GPU is left out."""
     reports = client().list_nodes()
     if json:
         print_json([asdict(report) for report in reports])

@@ -65,7 +65,7 @@ def nodes_view(nodes: Sequence[NodeReport]) -> Group:
         table.show_header = False
         for gpu in node.gpus:
             add_row(table, str(gpu.index), gpu.model, _bar(gpu), _describe(gpu))
-        parts.append(table)
+        parts += [table, *(Text(printable(line), "yellow") for line in node.left_out)]
     if any(node.gpus for node in nodes):
         parts.append(Text(_LEGEND, "dim"))
     return Group(*parts, *_notice(node.simulated for node in nodes))
@@ -75,6 +75,7 @@ def _describe(gpu: GpuReport) -> str:
     total = format_size(gpu.memory_bytes) if gpu.memory_bytes else "an unknown size"
     facts = [
         gpu.unavailable,
+        "one job at a time" if gpu.is_exclusive else None,
         f"{format_size(gpu.reserved_bytes)} of {total} reserved",
         None if gpu.used_bytes is None else f"{format_size(gpu.used_bytes)} used",
         f"{format_size(gpu.foreign_bytes)} with others" if gpu.foreign_bytes else None,

@@ -1,6 +1,5 @@
 """The cluster as arrays, and what fits on it now."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -45,16 +44,17 @@ class Cluster:
         self._matches: dict[tuple[str, ...], Mask] = {}
 
         self.models = sorted({gpu.model for node in nodes for gpu in node.gpus})
-        table = np.zeros((len(nodes), self.width, 5), np.int64)
+        table = np.zeros((len(nodes), self.width, 6), np.int64)
         for n, node in enumerate(nodes):
             for g, gpu in enumerate(node.gpus):
                 model = self.models.index(gpu.model)
-                table[n, g] = gpu.memory_bytes, gpu.foreign_bytes, gpu.available, model, gpu.is_quiet
+                table[n, g] = gpu.memory_bytes, gpu.foreign_bytes, gpu.available, model, gpu.is_quiet, gpu.is_exclusive
         self.memory: Amounts = table[..., 0].copy()
         self.foreign: Amounts = table[..., 1].copy()
         self.model: Amounts = table[..., 3].copy()
         self.offered: Amounts = np.maximum(self.memory - self.foreign, 0) * table[..., 2]
         self.quiet: Mask = (self.offered > 0) & (table[..., 4] > 0)
+        self.exclusive: Mask = table[..., 5] > 0
         hosts = [node.cpu_milli for node in nodes] + [node.ram_bytes for node in nodes]
         self.capacity: Amounts = np.concatenate(
             [self.offered.ravel(), np.full(self._slots, 100), np.array(hosts, np.int64)]
@@ -116,15 +116,20 @@ class Cluster:
 
     def granted(self, request: Request) -> Amounts:
         """The memory that the request would get on each GPU."""
-        return np.minimum(self.offered, request.vram_bytes) if request.vram_bytes else self.offered
+        if not request.vram_bytes:
+            return self.offered
+        return np.where(self.exclusive, self.offered, np.minimum(self.offered, request.vram_bytes))
 
     def shares(self, request: Request, spots: Iterable[Spot]) -> tuple[Share, ...]:
-        most = request.vram_bytes or math.inf
+        def size(node: int, gpu: int) -> int:
+            offered: int = self.offered.item(node, gpu)
+            return offered if self.exclusive.item(node, gpu) else min(offered, request.vram_bytes or offered)
+
         return tuple(
             Share(
                 self.nodes[node].name,
                 tuple([self.nodes[node].gpus[gpu].id for gpu in gpus]),
-                tuple([int(min(self.offered.item(node, gpu), most)) for gpu in gpus]),
+                tuple([size(node, gpu) for gpu in gpus]),
             )
             for node, gpus in spots
         )
@@ -146,7 +151,7 @@ class Cluster:
                 if (gpu := self._gpu_at[node].get(gpu_id)) is None:
                     continue
                 slot = node * self.width + gpu
-                if request.vram_bytes and size >= request.vram_bytes:
+                if request.vram_bytes and size >= request.vram_bytes and not self.exclusive.item(node, gpu):
                     footprint[slot] = size
                     footprint[self._slots + slot] = request.sm_percent
                 else:

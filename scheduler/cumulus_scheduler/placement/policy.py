@@ -62,7 +62,8 @@ def _costs(demand: Demand, cluster: Cluster, request: Request, nodes: Amounts, u
     worth = demand.worth(nodes, vram, sm)
 
     if request.vram_bytes:
-        taken = worth - demand.worth(nodes, vram - request.vram_bytes, sm - request.sm_percent)
+        left = (vram - request.vram_bytes) * ~cluster.exclusive.take(nodes, 0)
+        taken = worth - demand.worth(nodes, left, sm - request.sm_percent)
         price = demand.worth(nodes, np.array(request.vram_bytes), np.array(request.sm_percent or 100))
         opening = _OPENED + _LAST_IDLE / max(int(np.count_nonzero(all_idle)), 1)
         costs = _SPOILED_GAP * (taken - price) + opening * scale * idle

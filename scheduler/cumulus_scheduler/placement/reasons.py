@@ -71,6 +71,8 @@ def started(request: Request, shares: Sequence[Share]) -> str:
             f"A tight fit on {_place(shares)}: the job gets all {format_size(smallest)} of a card, less than the "
             f"{format_size(request.vram_bytes)} that it would reserve on a larger one."
         )
+    if smallest > request.vram_bytes:
+        return f"Has all of {_place(shares)} ({format_size(smallest)}), which admits one process at a time."
     return f"Has {format_size(smallest)} on {_place(shares)}."
 
 

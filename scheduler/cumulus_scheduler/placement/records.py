@@ -20,6 +20,8 @@ class Gpu:
     """Used or reserved by other people, and so not offered."""
     available: bool = True
     """False when drained or lost."""
+    is_exclusive: bool = False
+    """Whether it admits one process at a time, so that any job takes all of it."""
 
     @property
     def is_quiet(self) -> bool:

@@ -19,15 +19,17 @@ logger = logging.getLogger("cumulus")
 
 def check_jobs(jobs: Sequence[Job], machine: Machine, settings: Settings) -> None:
     node = machine.node(machine.gpus())
+    left_out = " ".join(map(str, machine.left_out))
     for job in {job.request: job for job in jobs}.values():
         if job.request.gpu_count and not node.gpus:
-            problem = f"cannot be met: there is no GPU to use. {machine.driver_problem or 'Check allowed_gpus.'}"
+            cause = machine.driver_problem or left_out or "Check allowed_gpus."
+            problem = f"cannot be met: there is no GPU to use. {cause}"
             fix = "Set CUMULUS_SIMULATED_GPUS=24 to try Cumulus on the CPU, or gpu_count=0 for a CPU job."
             if shutil.which("sbatch"):
                 fix += " To submit through Slurm, set CUMULUS_BACKEND=slurm."
             raise InputError("gpu_count", job.request.gpu_count, problem.rstrip("."), fix)
         if not _could_run(node, job.request):
-            raise _refusal(node, job)
+            raise _refusal(node, job, left_out if job.request.gpu_count else "")
 
     spec, unset = jobs[0].spec, SlurmOptions()
     if given := [item.name for item in fields(unset) if getattr(spec, item.name) != getattr(unset, item.name)]:
@@ -52,8 +54,8 @@ def _could_run(node: Node, request: Request) -> bool:
     return request.num_nodes == 1 and node.could_host(request)
 
 
-def _refusal(node: Node, job: Job) -> InputError:
-    reason = str(placement.refusal([node], job.request)).rstrip(".")
+def _refusal(node: Node, job: Job, left_out: str) -> InputError:
+    reason = f"{placement.refusal([node], job.request)} {left_out}".rstrip(". ")
     if _could_run(node, replace(job.request, vram_bytes=None, minimum_vram_bytes=None)):
         fix = "Ask for less, or see with `cumulus predict --gpu` what would make it fit."
         return InputError("job", job.name, f"can never run here: it asks for {job.sizing}. {reason}", fix)

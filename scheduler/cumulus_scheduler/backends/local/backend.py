@@ -125,12 +125,17 @@ class LocalBackend:
                 used_bytes=gpu.used_bytes,
                 unavailable="drained" if gpu.id in drained else "in use by its owner" if owner_is_back else None,
                 job_ids=list(shares),
+                is_exclusive=gpu.is_exclusive,
             )
             gpus.append(report)
-        simulated = bool(machine.simulated_gpus)
         return [
             NodeReport(
-                name=machine.name, cpus=machine.cpus, ram_bytes=machine.ram_bytes, gpus=gpus, simulated=simulated
+                name=machine.name,
+                cpus=machine.cpus,
+                ram_bytes=machine.ram_bytes,
+                gpus=gpus,
+                simulated=bool(machine.simulated_gpus),
+                left_out=[str(gpu) for gpu in machine.left_out],
             )
         ]
 

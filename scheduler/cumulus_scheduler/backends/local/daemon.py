@@ -15,6 +15,7 @@ from cumulus.files import replacing
 from cumulus.home import Home
 from cumulus.preemption import PreemptionFlag
 from cumulus.tracking import outbox
+from cumulus.vram.nvml import release_driver
 from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
@@ -51,6 +52,7 @@ class Daemon:
         """Returns how long the next one can wait."""
         self._reload_settings()
         if not self._queue.has_unfinished():
+            release_driver()
             return _BUSY_SECONDS
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
         gpus = machine.gpus()
@@ -123,7 +125,9 @@ class Daemon:
         missing = in_use - {gpu.id for gpu in gpus}
         self._missing_since = {gpu_id: self._missing_since.get(gpu_id, now) for gpu_id in missing}
         for gpu_id, since in self._missing_since.items():
-            if gpu_id in machine.present_ids:
+            if any(gpu.uuid == gpu_id and gpu.cause == "prohibited" for gpu in machine.left_out):
+                closed[gpu_id] = "its GPU's compute mode is now prohibited"
+            elif gpu_id in machine.present_ids:
                 closed[gpu_id] = "its GPU has left allowed_gpus"
             elif now - since >= _SILENCE_SECONDS:
                 closed[gpu_id] = GPU_GONE

@@ -10,11 +10,12 @@ import psutil
 
 from cumulus.home import Home
 from cumulus.units import GIB
-from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
+from cumulus.vram.nvml import GpuReading, LeftOutGpu, NoDriverError, Survey, survey_gpus
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
 from cumulus_scheduler.placement import Gpu, Node, Request
 from cumulus_scheduler.placement.records import DESKTOP_BYTES
 from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.supervision.commands import is_mps_running
 from cumulus_scheduler.supervision.process_tree import descendants
 
 
@@ -28,6 +29,7 @@ class GpuState:
     foreign_bytes: int
     has_outsider: bool
     """Whether a program that no Cumulus started is at work on it."""
+    is_exclusive: bool
 
 
 class Machine:
@@ -42,23 +44,23 @@ class Machine:
         self.driver_problem: str | None = None
         self.present_ids: set[str] = set()
         """At the last reading, whether allowed or not."""
+        self.left_out: list[LeftOutGpu] = []
+        """At the last reading, the allowed GPUs that no job can have."""
 
     def gpus(self) -> list[GpuState]:
-        readings = self._readings()
-        self.present_ids = {reading.uuid for reading in readings}
+        survey = self._survey()
+        self.present_ids = {reading.uuid for reading in survey.readings}
+        self.left_out = [gpu for gpu in survey.left_out if self._is_allowed(gpu)]
+        readings = [reading for reading in survey.usable if self._is_allowed(reading)]
         reservations = self.reservations.read()
         any_process = any(reading.process_bytes for reading in readings)
         covered = [(reservation, _pids(reservation) if any_process else set()) for reservation in reservations]
-        allowed = self._settings.allowed_gpus
-        return [
-            _state(reading, covered, is_real=not self.simulated_gpus)
-            for reading in readings
-            if not allowed or str(reading.index) in allowed or reading.uuid in allowed
-        ]
+        return [_state(reading, covered, is_real=not self.simulated_gpus) for reading in readings]
 
     def node(self, gpus: Sequence[GpuState], unavailable: Sequence[str] = ()) -> Node:
         offered = (
-            Gpu(gpu.id, gpu.model, gpu.memory_bytes, gpu.foreign_bytes, gpu.id not in unavailable) for gpu in gpus
+            Gpu(gpu.id, gpu.model, gpu.memory_bytes, gpu.foreign_bytes, gpu.id not in unavailable, gpu.is_exclusive)
+            for gpu in gpus
         )
         return Node(self.name, tuple(offered), self.cpus * 1000, self.ram_bytes)
 
@@ -69,17 +71,29 @@ class Machine:
         asks = [replace(request, vram_bytes=card.memory_bytes, minimum_vram_bytes=None) for card in cards]
         return max((ask.smallest_card_bytes for ask in asks if replace(node, gpus=cards).could_host(ask)), default=0)
 
-    def _readings(self) -> list[GpuReading]:
+    def _is_allowed(self, gpu: GpuReading | LeftOutGpu) -> bool:
+        allowed = self._settings.allowed_gpus
+        if gpu.uuid is None and not all(name.isdigit() for name in allowed):
+            return True  # It may be one of those that are named by UUID.
+        return not allowed or str(gpu.index) in allowed or gpu.uuid in allowed
+
+    def _survey(self) -> Survey:
         if self.simulated_gpus:
-            return [
+            readings = [
                 GpuReading(f"sim-{index}", index, f"simulated {size:g} GiB", round(size * GIB), 0, {})
                 for index, size in enumerate(self.simulated_gpus)
             ]
+            return Survey(readings, [])
         try:
-            return read_gpus()
+            return survey_gpus()
         except NoDriverError as error:
             self.driver_problem = str(error)
-            return []
+            return Survey([], [])
+
+
+def is_exclusive(gpu: GpuReading) -> bool:
+    """Under MPS the one process that an exclusive GPU admits is the server, through which jobs share it."""
+    return gpu.compute_mode == "exclusive" and not is_mps_running(os.environ)
 
 
 def _pids(reservation: Reservation) -> set[int]:
@@ -100,6 +114,9 @@ def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, 
         others += 0 if reservation.is_ours else max(reserved, used)
         outsiders -= pids
     unaccounted = max(0, reading.used_bytes - accounted)
+    holders = [reservation for reservation, _ in covered if reading.uuid in reservation.gpu_bytes]
+    if is_exclusive(reading) and (holders or reading.process_bytes) and not any(each.is_ours for each in holders):
+        others = reading.capacity_bytes  # However little they use, nothing else can start.
     return GpuState(
         id=reading.uuid,
         index=reading.index,
@@ -107,5 +124,7 @@ def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, 
         memory_bytes=reading.capacity_bytes,
         used_bytes=reading.used_bytes if is_real else None,
         foreign_bytes=min(reading.capacity_bytes, others + unaccounted),
-        has_outsider=bool(outsiders) or unaccounted >= DESKTOP_BYTES,
+        # Unified memory also fills with what our own jobs keep in RAM.
+        has_outsider=bool(outsiders) or (unaccounted >= DESKTOP_BYTES and not reading.is_unified),
+        is_exclusive=is_exclusive(reading),
     )
