@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cumulus import InputError
+from cumulus import CumulusError, InputError
 from cumulus_scheduler.bundling.images import choose_runtime
 from cumulus_scheduler.supervision.commands import Command, job_environment
 from cumulus_scheduler.supervision.containers import worker_for
@@ -115,6 +115,7 @@ def is_gone(pid):
 def test_the_script_gets_its_arguments_variables_and_folders(cluster, image, tmp_path, monkeypatch):
     monkeypatch.setenv("ABOUT_THE_HOST", "1")
     monkeypatch.setenv("HF_TOKEN", "inherited")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     # Podman's stand-in for Docker's engine cannot take the comma.
     data = tmp_path / ("data set: 1" if cluster.client.settings.container_runtime == "docker" else "data, set: 1")
     data.mkdir()
@@ -137,6 +138,7 @@ def test_the_script_gets_its_arguments_variables_and_folders(cluster, image, tmp
     assert facts == {"args": [AWKWARD, ""], "rows": "three rows", "in_image": True, "can_write": False}
     expected = {**env, "HF_TOKEN": "inherited", "CUMULUS_ARTIFACTS": "/artifacts", "CUMULUS_JOB_ID": job_id}
     assert expected.items() <= seen.items()
+    assert seen["GLOO_SOCKET_IFNAME"] == "lo"
     assert "ABOUT_THE_HOST" not in seen
     assert [entry for entry in seen["PYTHONPATH"].split(":") if not entry.startswith("/opt/cumulus")] == ["/mine"]
     folder = cluster.client.folder(job_id)
@@ -228,25 +230,49 @@ def test_podman_looks_for_a_short_name_here_and_then_on_docker_hub(image):
     assert choose_runtime("docker://nvcr.io/nvidia/pytorch", None) == ("podman", "nvcr.io/nvidia/pytorch")
 
 
+def wrapped(cluster, image, gpu_ids, **options):
+    """The runtime's command line for a job on these GPUs."""
+    cluster.client.drain()
+    folder = cluster.client.folder(cluster.submit("pass", worker_image=image, **options))
+    job, launch = replace(folder.job(), simulated=False), Launch(attempt=1, gpu_ids=gpu_ids)
+    command = Command(["python", "train.py"], job_environment(folder, job, launch))
+    return worker_for(folder, job, launch).wrap(command, folder.work).argv
+
+
 @pytest.mark.parametrize(
     ("image", "flag", "renumbered"),
     [
-        ("podman", "--device=nvidia.com/gpu=GPU-b", True),
-        ("docker", '--gpus="device=GPU-a,GPU-b"', True),
+        ("podman", "--device=nvidia.com/gpu=GPU-2", True),
+        ("docker", '--gpus="device=GPU-1,GPU-2"', True),
         ("apptainer", "--nv", False),
     ],
     indirect=["image"],
 )
-def test_a_container_is_given_its_gpus_and_no_secret_is_on_its_command_line(cluster, image, flag, renumbered):
-    cluster.client.drain()
-    folder = cluster.client.folder(cluster.submit("pass", worker_image=image, env={"TOKEN": "hunter2"}))
-    job, launch = replace(folder.job(), simulated=False), Launch(attempt=1, gpu_ids=["GPU-a", "GPU-b"])
-    command = Command(["python", "train.py"], job_environment(folder, job, launch))
-    argv = worker_for(folder, job, launch).wrap(command, folder.work).argv
+def test_a_container_is_given_its_gpus_and_no_secret_is_on_its_command_line(cluster, driver, image, flag, renumbered):
+    driver.plug(24, 24, 24)
+    argv = wrapped(cluster, image, ["GPU-1", "GPU-2"], env={"TOKEN": "hunter2"})
     assert flag in argv
     assert "hunter2" not in " ".join(argv)
-    assert ("CUDA_VISIBLE_DEVICES=GPU-a,GPU-b" not in Path(argv[-1]).read_text()) == renumbered
+    exported = dict(re.findall(r"^export (CUDA_\w+)=(.*)$", Path(argv[-1]).read_text(), re.MULTILINE))
+    assert exported.get("CUDA_VISIBLE_DEVICES") == (None if renumbered else "1,2")
+    assert exported["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert Path(argv[-1]).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("image", "flag"),
+    [("podman", "--device=nvidia.com/gpu=GPU-2"), ("docker", '--gpus="device=GPU-2"')],
+    indirect=["image"],
+)
+def test_an_engine_is_told_the_uuid_of_slurms_gpu_or_nothing_runs(cluster, driver, image, flag):
+    driver.plug(24, 24, 24)
+    driver.deny(0)
+    driver.deny(1)
+    assert flag in wrapped(cluster, image, ["0"])
+
+    driver.state.unlink()
+    with pytest.raises(CumulusError, match=r"needs the UUID of GPU 0.*Driver Not Loaded"):
+        wrapped(cluster, image, ["0"])
 
 
 def test_with_no_working_runtime_the_job_is_refused_at_submit(cluster, tmp_path, monkeypatch):

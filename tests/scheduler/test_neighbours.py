@@ -32,13 +32,16 @@ def gpus(cluster):
     return cluster.client.list_nodes()[0].gpus
 
 
-def test_jobs_see_only_their_own_allowed_gpu_by_uuid(cluster, driver, real_gpus):
+def test_jobs_see_only_their_own_allowed_gpu(cluster, driver, real_gpus):
     driver.plug(24, 24, 24)
     real_gpus(allowed_gpus=[2])
 
-    job_id = cluster.run("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])")
+    job_id = cluster.run(
+        "import os; print(*map(os.getenv, ['CUMULUS_GPUS', 'CUDA_VISIBLE_DEVICES', 'CUDA_DEVICE_ORDER']))",
+        env={"CUDA_DEVICE_ORDER": "FASTEST_FIRST"},
+    )
 
-    assert cluster.output(job_id) == "GPU-2\n"
+    assert cluster.output(job_id) == "GPU-2 2 PCI_BUS_ID\n"
     assert [gpu.id for gpu in gpus(cluster)] == ["GPU-2"]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import psutil
 from cumulus.attempt import Attempt
 from cumulus.vram import STARTUP_FOLDER
 from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.supervision.devices import DEVICE_ORDER, UncertainGpuError, as_numbers
 from cumulus_scheduler.supervision.records import Launch
 
 # A job submitted from inside a distributed run must not take itself for one of that run's ranks.
@@ -42,17 +44,33 @@ def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, st
         if name not in _RANK_VARIABLES and not name.startswith("TORCHELASTIC_")
     }
     environment.setdefault("PYTHONUNBUFFERED", "1")
+    attempt = attempt_of(folder, job, launch)
     environment.update(
-        attempt_of(folder, job, launch).to_environment(),
+        attempt.to_environment(),
         CUMULUS_TASK_INDEX=str(job.task_index),
         CUMULUS_GPUS=",".join(launch.gpu_ids),
-        CUDA_VISIBLE_DEVICES="" if job.simulated else ",".join(launch.gpu_ids),
+        CUDA_VISIBLE_DEVICES="" if job.simulated else ",".join(_visible_devices(attempt, launch, environment)),
         PWD=str(folder.work),
         PYTHONPATH=os.pathsep.join(filter(None, [str(STARTUP_FOLDER), environment.get("PYTHONPATH")])),
     )
+    if environment["CUDA_VISIBLE_DEVICES"]:
+        environment["CUDA_DEVICE_ORDER"] = DEVICE_ORDER
     if job.spec.sm_percent:
         environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.spec.sm_percent)
     return environment
+
+
+def _visible_devices(attempt: Attempt, launch: Launch, environment: Mapping[str, str]) -> list[str]:
+    """Numbers, since some programs take nothing else. But a UUID is better than a number that may be another GPU's."""
+    try:
+        numbers = as_numbers(launch.gpu_ids)
+        if numbers == launch.gpu_ids or not is_mps_running(environment):
+            return numbers
+        doubt = "MPS is running, and may number the GPUs in its own way."
+    except UncertainGpuError as error:
+        doubt = str(error)
+    attempt.events.note(f"CUDA_VISIBLE_DEVICES has UUIDs, because numbers could mean other GPUs. {doubt}")
+    return launch.gpu_ids
 
 
 def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, str]) -> list[Command]:
@@ -80,11 +98,11 @@ def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, 
     ]
 
 
-def mps_folder(environment: dict[str, str]) -> Path:
+def mps_folder(environment: Mapping[str, str]) -> Path:
     return Path(environment.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
 
 
-def is_mps_running(environment: dict[str, str]) -> bool:
+def is_mps_running(environment: Mapping[str, str]) -> bool:
     """Without its daemon, CUDA ignores the MPS variables and says nothing."""
     pid_file = mps_folder(environment) / "nvidia-cuda-mps-control.pid"
     try:

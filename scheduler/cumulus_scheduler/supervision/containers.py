@@ -19,12 +19,14 @@ from pathlib import Path
 
 import psutil
 
+from cumulus.errors import CumulusError
 from cumulus.files import replacing
 from cumulus.home import Home
 from cumulus.vram import STARTUP_FOLDER
 from cumulus_scheduler.bundling.images import APPTAINERS, split_mount
 from cumulus_scheduler.jobs import Job, JobFolder
 from cumulus_scheduler.supervision.commands import Command, mps_folder
+from cumulus_scheduler.supervision.devices import UncertainGpuError, as_uuids
 from cumulus_scheduler.supervision.process_tree import descendants
 from cumulus_scheduler.supervision.records import AttemptFiles, Launch
 
@@ -34,7 +36,8 @@ _PATIENCE_SECONDS = 60
 
 # The rest of the submitter's variables describe the host, such as its PATH, and would mislead programs in the image.
 _PASSED_ON = re.compile(
-    r"(AWS|AZURE|CUMULUS|FSSPEC|MLFLOW|NCCL|PYTORCH|SLURM|TORCH|TORCHELASTIC|WANDB)_\w+|CUDA_(MPS_\w+|VISIBLE_DEVICES)"
+    r"(AWS|AZURE|CUMULUS|FSSPEC|GLOO|MLFLOW|NCCL|PYTORCH|SLURM|TORCH|TORCHELASTIC|WANDB)_\w+"
+    r"|CUDA_(DEVICE_ORDER|MPS_\w+|VISIBLE_DEVICES)|TP_SOCKET_IFNAME"
     r"|HF_(TOKEN|ENDPOINT)|PIP_(EXTRA_)?INDEX_URL|(?i:(https?|no)_proxy)|INSIDE_CUMULUS_JOB|PYTHONUNBUFFERED|TZ|USER"
     r"|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|OMP_NUM_THREADS",
     re.ASCII,
@@ -176,18 +179,26 @@ class ContainerWorker(Worker):
             yield ["type=bind", f"source={source}", f"destination={target}", *(["ro"] if is_read_only else [])]
 
     def _engine_flags(self) -> list[str]:
+        gpu_ids = self._gpus_for_engine()
         flags = [f"--label={self._label}", "--entrypoint=/bin/sh", "--stop-timeout=0"]
         flags += ["--network=host", "--ipc=host", "--pid=host"]
         flags.append("--security-opt=label=disable")  # Or SELinux keeps it from the job's own folder.
         # What the job writes must be its owner's. Without a root engine, a container's root is that owner.
         if self._runtime == "podman":
-            return [*flags, "--rm", "--user=0:0", *(f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in self._gpu_ids)]
+            return [*flags, "--rm", "--user=0:0", *(f"--device=nvidia.com/gpu={gpu_id}" for gpu_id in gpu_ids)]
         # No --rm: with it, a Docker client whose engine is Podman 4 reports a killed script as status 0.
         is_rootless = "rootless" in self._ask("info", "--format={{.SecurityOptions}}")
         flags.append("--user=0:0" if is_rootless else f"--user={os.getuid()}:{os.getgid()}")
         if not is_rootless:
             flags += [f"--group-add={group}" for group in os.getgroups()]
-        return [*flags, f'--gpus="device={",".join(self._gpu_ids)}"'] if self._gpu_ids else flags
+        return [*flags, f'--gpus="device={",".join(gpu_ids)}"'] if gpu_ids else flags
+
+    def _gpus_for_engine(self) -> list[str]:
+        try:
+            return as_uuids(self._gpu_ids)
+        except UncertainGpuError as error:
+            problem = f"{self._runtime} needs the UUID of GPU {','.join(self._gpu_ids)}, which cannot be told. {error}"
+            raise CumulusError(f"{problem} Apptainer needs none: set container_runtime to it.") from None
 
     def _for_runtime(self, environment: dict[str, str]) -> dict[str, str]:
         """`env` is meant for the script. Its HOME or PATH would send the runtime astray."""

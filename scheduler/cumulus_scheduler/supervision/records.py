@@ -21,6 +21,7 @@ class Launch:
 
     attempt: int
     gpu_ids: list[str] = field(default_factory=list)
+    """UUIDs, or on Slurm what it put in CUDA_VISIBLE_DEVICES."""
     share_bytes: int | None = None
     """The memory that it has on each GPU, whether that is a part or all."""
     is_capped: bool = False
