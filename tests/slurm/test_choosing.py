@@ -43,6 +43,8 @@ def choice(rows, gib=None, *, least=None, bounds=None, shares=None, **options):
         ("gpu:t4:1,gpu:a40:2,shard:12,tmpdisk:100G", "a40", [(15360, 4), (46068, 4), (46068, 4)]),
         ("gpu:4090:2,shard:48K", "(null)", [(24564, 24576)] * 2),
         ("gpu:a100_1g.5gb:1", "a100", [(4864, 0)]),
+        ("gpu:a100_1g.5gb:1", "volta", [(4864, 0)]),
+        ("gpu:1", "a100,a100_1g.5gb", [(4864, 0)]),
         ("gpu:volta:1", "big", [(32768, 0)]),
         ("gpu:1", "Volta", [(32768, 0)]),
         ("gpu:mystery:1", "ib", [(None, 0)]),
@@ -59,6 +61,40 @@ def test_used_gpus_and_shards_are_counted():
     rows = [row("n", "gpu:a30:4,shard:96", used="gpu:a30:2(IDX:0,2),shard:a30:30(24/24,6/24)", state="mixed-")]
     (host,) = Inventory.parse(rows, {"n": [6, 12, 12]}, {}).hosts
     assert ([card.taken for card in host.cards], host.is_in_service) == ([1, 1, 1, 0.25], True)
+
+
+def test_shards_that_span_gpus_are_counted():
+    (host,) = Inventory.parse([row("n", "gpu:a30:2,shard:48")], {"n": [36]}, {}).hosts
+    assert [card.taken for card in host.cards] == [1, 0.5]
+
+
+SLICES = [row(name, "gpu:a100_1g.5gb:4,gpu:a100_3g.20gb:2") for name in ("mig1", "mig2")]
+BUSY = [row(name, "gpu:a100:2", used="gpu:a100:2(IDX:0-1)") for name in ("whole1", "whole2")]
+
+
+@pytest.mark.parametrize(
+    ("gib", "options", "gres"),
+    [
+        (4, {}, "gpu:a100_1g.5gb:1"),
+        (4, {"gpu_count": 2}, "gpu:a100:2"),
+        (4, {"num_nodes": 2}, "gpu:a100:1"),
+        (None, {}, "gpu:a100:1"),
+        (None, {"gpu_type": ["A100"]}, "gpu:a100:1"),
+        (None, {"gpu_type": ["1g.5gb"]}, "gpu:a100_1g.5gb:1"),
+        (None, {"gpu_type": ["1g.5gb"], "num_nodes": 2}, "gpu:a100_1g.5gb:1"),
+    ],
+)
+def test_a_free_slice_goes_only_to_a_single_gpu_job_that_fits_it_or_to_one_that_names_it(gib, options, gres):
+    chosen = choice(SLICES + BUSY, gib, **options)
+    assert (chosen.gres, chosen.warning) == (gres, None)
+
+
+def test_where_there_are_only_slices_an_unsized_job_gets_the_largest_and_a_wide_one_is_refused():
+    chosen = choice(SLICES)
+    assert (chosen.gres, "may not fit" in chosen.warning) == ("gpu:a100_3g.20gb:1", True)
+    rows = [*SLICES, row("whole", "gpu:a100:2", partition="big")]
+    with pytest.raises(InputError, match=r"NCCL does not work.*It would fit in partition big"):
+        choice(rows, 4, gpu_count=2)
 
 
 def test_an_unknown_type_is_a_last_resort_and_is_used_whole_with_a_warning():

@@ -127,8 +127,10 @@ class Batch:
         options: dict[str, str | None] = {"nodes": count, "ntasks": count, "kill-on-bad-exit": "1", "wait": "0"}
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
             options["cpus-per-task"] = cpus  # Some releases do not hand it down from sbatch.
-        if entry.ticket and entry.ticket.shards:
-            options["gres"] = f"shard:{entry.ticket.shards}"  # Slurm 22.05 refuses a step that inherits their type.
+        if entry.ticket and (shards := entry.ticket.shards):
+            # Slurm refuses a step that inherits their type, and one that asks in another way than its job did.
+            is_per_task = "shard" in os.environ.get("SLURM_TRES_PER_TASK", "")
+            options.update({"tres-per-task": f"gres/shard:{shards}"} if is_per_task else {"gres": f"shard:{shards}"})
         options.update(self._job.spec.extra_srun, export="ALL")
         port = _free_port(self._job.spec.ports)
         arguments = [str(self._ledger.folder.path), str(self._attempt), str(port)]

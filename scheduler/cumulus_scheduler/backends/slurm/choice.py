@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from cumulus.errors import InputError, suggest
 from cumulus.units import GIB, MIB, format_duration, format_size
 from cumulus_scheduler.backends.slurm.constraints import satisfies
-from cumulus_scheduler.backends.slurm.inventory import GpuClass, Host, Inventory
+from cumulus_scheduler.backends.slurm.inventory import MIG_PROFILE, GpuClass, Host, Inventory
 from cumulus_scheduler.jobs import Job
 from cumulus_scheduler.placement import Gpu, Node, Request, Start, Waiting, refusal, schedule
+from cumulus_scheduler.placement.records import is_wanted
 
 _UNKNOWN_BYTES = 2**40
 _LEAST_RAM_BYTES = 4 * GIB
@@ -31,6 +32,8 @@ class Bounds:
 class Choice:
     gres: str | None
     shards: int
+    is_per_task: bool
+    """Whether `gres` is asked for the node's one task. Only so do shards stay on one GPU, where they may span."""
     feature: str | None
     excluded: frozenset[str]
     """The nodes that Slurm would take for `gres` and `feature`, and must not."""
@@ -56,6 +59,10 @@ class _Offer:
     shards: int
     """Fewer than the GPU has. 0 takes it whole."""
 
+    @property
+    def memory_bytes(self) -> int:
+        return (self.kind and self.kind.memory_bytes) or 0
+
     def nodes(self, *, only_free: bool) -> list[Node]:
         return [_node(host, self.kind, only_free=only_free, is_whole=not self.shards) for host in self.hosts]
 
@@ -69,7 +76,11 @@ def choose(inventory: Inventory, job: Job, request: Request, bounds: Bounds) -> 
     names = _partitions(inventory, job, bounds)
     members = [host for host in inventory.hosts if host.partitions & names]
     hosts = _allowed(inventory, members, job, bounds)
-    offers = sorted(_offers(hosts, job, request), key=lambda offer: _rank(offer, request))
+    offers = list(_offers(hosts, job, request))
+    if not request.vram_bytes:
+        # Nothing says that a slice holds the job, and the smallest kind would always be one.
+        offers = [offer for offer in offers if not _is_unasked_slice(offer.kind, request)] or _largest(offers)
+    offers.sort(key=lambda offer: _rank(offer, request))
     if not offers:
         raise _refused(inventory, names, hosts, job, request)
     offer, free_nodes = next(((offer, nodes) for offer in offers if (nodes := offer.free_nodes())), (None, ()))
@@ -95,18 +106,24 @@ def choose(inventory: Inventory, job: Job, request: Request, bounds: Bounds) -> 
                 f"The memory of the cluster's {kind.model} GPUs is not known, so the job takes them whole and may not "
                 "fit. Give it in the setting slurm_gpu_memory, by GPU type or node feature."
             )
+        elif not request.vram_bytes and _is_unasked_slice(kind, request):
+            warning = (
+                f"The job's size is not known, and the only GPUs open to it are MIG slices. It gets the largest, of "
+                f"{size}, and may not fit. Give it hints or vram_gb, or another partition."
+            )
     chosen = {host.name for host in offer.hosts}
     rivals = [host for host in members if _slurm_would_take(host, kind, feature or job.spec.constraint)]
     return Choice(
         gres=gres,
         shards=shards,
+        is_per_task=shards > 0 and inventory.shards_may_span,
         feature=feature,
         excluded=frozenset({host.name for host in rivals} - chosen | set(bounds.excluded)),
         cpus=offer.request.cpu_milli // 1000,
         ram_bytes=offer.request.ram_bytes or None,
         share_bytes=share,
         is_capped=offer.shards > 0,
-        largest_gpu_bytes=max((each.kind and each.kind.memory_bytes) or 0 for each in offers),
+        largest_gpu_bytes=max(each.memory_bytes for each in offers),
         free_nodes=free_nodes,
         description=description if request.num_nodes == 1 else f"{description} on each of {request.num_nodes} nodes",
         warning=warning,
@@ -150,15 +167,33 @@ def _allowed(inventory: Inventory, members: list[Host], job: Job, bounds: Bounds
 def _offers(hosts: Sequence[Host], job: Job, request: Request) -> Iterator[_Offer]:
     kinds = dict.fromkeys(card.kind for host in hosts for card in host.cards) if request.gpu_count else [None]
     for kind in kinds:
+        if kind and kind.is_slice and not _may_have_slices(kind, request):
+            continue
         offer = _offer(kind, [host for host in hosts if kind is None or _count(host, kind)], job, request)
         if offer.hosts and refusal(offer.nodes(only_free=False), offer.request) is None:
             yield offer
 
 
+def _may_have_slices(kind: GpuClass, request: Request) -> bool:
+    """NCCL does not work between slices. One on each of several nodes can do without it, if the user says so."""
+    return request.gpu_count == 1 and (request.num_nodes == 1 or not _is_unasked_slice(kind, request))
+
+
+def _is_unasked_slice(kind: GpuClass | None, request: Request) -> bool:
+    """The gpu_type A100 matches a100_1g.5gb too, but only one with the profile asks for a slice."""
+    profiles = tuple(name for name in request.gpu_models if MIG_PROFILE.search(name))
+    return kind is not None and kind.is_slice and not (profiles and is_wanted(kind.model, profiles))
+
+
+def _largest(offers: Sequence[_Offer]) -> list[_Offer]:
+    most = max((offer.memory_bytes for offer in offers), default=0)
+    return [offer for offer in offers if offer.memory_bytes == most]
+
+
 def _offer(kind: GpuClass | None, hosts: list[Host], job: Job, request: Request) -> _Offer:
     shards, part = 0, float(request.gpu_count)
     asked = replace(_with_host_needs(job, request), vram_bytes=None, minimum_vram_bytes=request.smallest_card_bytes)
-    # A job's shards all lie on one GPU of each node.
+    # A job's shards are asked for so that they all lie on one GPU of each node.
     if kind and kind.shards and kind.memory_bytes and request.vram_bytes and request.gpu_count == 1:
         needed = math.ceil(request.vram_bytes * kind.shards / kind.memory_bytes)
         if needed < kind.shards:
@@ -193,7 +228,7 @@ def _fair_ram(host: Host, gpus: float, cpus: int) -> int:
 
 def _rank(offer: _Offer, request: Request) -> tuple[bool, bool, int, bool]:
     """Roomy cards from the smallest, then tight ones from the largest, then those of unknown size."""
-    memory = (offer.kind and offer.kind.memory_bytes) or 0
+    memory = offer.memory_bytes
     is_tight = memory < (request.vram_bytes or 0)
     return not memory, is_tight, -memory if is_tight else memory, not offer.shards
 
@@ -224,8 +259,13 @@ def _refused(inventory: Inventory, names: set[str], hosts: list[Host], job: Job,
     if not hosts:
         fix = "Look at include_nodes and exclude_nodes, or give drained ones back with `cumulus undrain`."
         return InputError("job", job.name, f"has no node left to run on in {_named(names)}", fix)
-    nodes = [_node(host, None, only_free=False) for host in hosts]
+    kinds = {card.kind for host in hosts for card in host.cards} if request.gpu_count else set()
+    barred = {kind for kind in kinds if kind.is_slice and not _may_have_slices(kind, request)}
+    whole = [replace(host, cards=tuple(card for card in host.cards if card.kind not in barred)) for host in hosts]
+    nodes = [_node(host, None, only_free=False) for host in whole]
     reason = refusal(nodes, _with_host_needs(job, request)) or "No one kind of GPU is there in that number."
+    if barred:
+        reason += " MIG slices do not count, since NCCL does not work between them."
     others = [
         name
         for name in inventory.partitions.keys() - names

@@ -1,5 +1,6 @@
 """The cluster's partitions, nodes and GPUs, as Slurm reports them."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from cumulus.units import GIB, MIB, parse_size
 from cumulus_predictor import gpu_memory_bytes
-from cumulus_scheduler.backends.slurm.commands import expand_nodes, parse_time, table
+from cumulus_scheduler.backends.slurm.commands import expand_nodes, parse_time, run, table
 
 _COLUMNS = (
     *("Partition", "Time", "Size", "PreemptMode"),
@@ -16,7 +17,7 @@ _COLUMNS = (
 # A mark after the state says more: ~ and # are nodes that start on demand, and - is planned for a waiting job.
 _IN_SERVICE = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#]?")
 _GRES = re.compile(r"\b(gpu|shard)(?::([^:,()]+|\(null\)))??(?::no_consume)?[:=](\d+)([KM]?)(?:\(([^)]*)\))?(?=,|$)")
-_MIG_PROFILE = re.compile(r"\dg\.(\d+)gb")
+MIG_PROFILE = re.compile(r"\dg[._](\d+)gb", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class GpuClass:
     @property
     def model(self) -> str:
         return " ".join(dict.fromkeys(filter(None, [self.gres_type, self.feature]))) or "untyped"
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether it is a part of a GPU that MIG has divided."""
+        return MIG_PROFILE.search(self.model) is not None
 
 
 @dataclass(frozen=True)
@@ -72,19 +78,18 @@ class Host:
 class Inventory:
     partitions: dict[str, Partition]
     hosts: list[Host]
+    shards_may_span: bool = False
+    """Whether Slurm makes up a job's shards from several GPUs, when no one GPU has enough of them free."""
 
     @classmethod
     def read(cls, gpu_memory: Mapping[str, str]) -> "Inventory":
-        """One question to the controller, and a second if shards are in use."""
+        """One question to the controller, and two more if the site has shards."""
         rows = table("sinfo", _COLUMNS, "--Node")
-        shares = defaultdict(list)
-        if any(name == "shard" and count for row in rows for name, _, count, _ in _gres(row[-2])):
-            # sinfo's own count of used shards is wrong in some releases.
-            for nodes, wanted in table("squeue", ("NodeList", "tres-per-node"), "--states=RUNNING"):
-                for count in [count for name, _, count, _ in _gres(wanted) if name == "shard"]:
-                    for node in expand_nodes([nodes]):
-                        shares[node].append(count)
-        return cls.parse(rows, shares, gpu_memory)
+        # sinfo's own count of used shards is wrong in some releases.
+        shares = _running_shares() if any(any(_shards(row[-2])) for row in rows) else {}
+        has_shards = any(any(_shards(row[-3])) for row in rows)
+        may_span = has_shards and "MULTIPLE_SHARING_GRES_PJ" in run("scontrol", "show", "config")
+        return replace(cls.parse(rows, shares, gpu_memory), shards_may_span=may_span)
 
     @classmethod
     def parse(
@@ -128,6 +133,21 @@ def _gres(text: str) -> Iterator[tuple[str, str | None, int, str]]:
         yield name, None if gres_type in ("", "(null)") else gres_type, int(count) * scale, remark
 
 
+def _shards(text: str) -> list[int]:
+    return [count for name, _, count, _ in _gres(text) if name == "shard"]
+
+
+def _running_shares() -> dict[str, list[int]]:
+    shares: dict[str, list[int]] = defaultdict(list)
+    columns = ("NodeList", "NumTasks", "tres-per-task", "tres-per-node")
+    for listed, tasks, for_each_task, for_each_node in table("squeue", columns, "--states=RUNNING"):
+        if _shards(for_each_task) or _shards(for_each_node):
+            for node in (nodes := expand_nodes([listed])):
+                tasks_here = math.ceil(int(tasks) / len(nodes)) if tasks.isdigit() else 1
+                shares[node] += _shards(for_each_node) or _shards(for_each_task) * tasks_here
+    return shares
+
+
 def _classes(gres: str, features: frozenset[str], sizes: Mapping[str, int]) -> list[GpuClass]:
     """One for each GPU of a node."""
     counts: dict[str, dict[str | None, int]] = {"gpu": defaultdict(int), "shard": defaultdict(int)}
@@ -145,14 +165,17 @@ def _classes(gres: str, features: frozenset[str], sizes: Mapping[str, int]) -> l
 
 def _memory(gres_type: str | None, features: Sequence[str], sizes: Mapping[str, int]) -> tuple[str | None, int | None]:
     """A GPU's memory, and the feature that tells it. The setting goes before the catalogue."""
+    name = (gres_type or "").lower()
+    # A slice's other names, such as the feature a100, are those of the card that it is cut from.
+    profiles = [feature for feature in features if MIG_PROFILE.search(feature)]
+    if profiles or MIG_PROFILE.search(name):
+        feature = None if MIG_PROFILE.search(name) else min(profiles, key=_slice_bytes)
+        return feature, sizes.get((feature or name).lower()) or _slice_bytes(feature or name)
     for feature in features:
         if feature.lower() in sizes:
             return feature, sizes[feature.lower()]
-    name = (gres_type or "").lower()
     if name in sizes:
         return None, sizes[name]
-    if profile := _MIG_PROFILE.search(name):
-        return None, round(int(profile[1]) * 0.95 * GIB)  # The name rounds up: 1g.5gb has 4.75 GiB.
     best: tuple[str | None, int | None] = None, gpu_memory_bytes(name)
     for feature in features:
         # A name without a size stands for the smaller card, so the largest match is the most exact.
@@ -160,6 +183,10 @@ def _memory(gres_type: str | None, features: Sequence[str], sizes: Mapping[str, 
         if memory and memory > (best[1] or 0):
             best = feature, memory
     return best
+
+
+def _slice_bytes(name: str) -> int:
+    return round(int(MIG_PROFILE.findall(name)[0]) * 0.95 * GIB)  # The name rounds up: 1g.5gb has 4.75 GiB.
 
 
 def _occupied(classes: Sequence[GpuClass], used: str, shares: Sequence[int]) -> tuple[Card, ...]:
@@ -174,7 +201,9 @@ def _occupied(classes: Sequence[GpuClass], used: str, shares: Sequence[int]) -> 
                 taken[index] = 1.0
     left = [0 if part else kind.shards for kind, part in zip(classes, taken, strict=True)]
     for count in sorted(shares, reverse=True):
-        if (first_fit := next((index for index, room in enumerate(left) if room >= count), None)) is not None:
-            left[first_fit] -= count
-            taken[first_fit] = 1 - left[first_fit] / classes[first_fit].shards
+        # A job that fits on none runs all the same, so its shards span several.
+        for index in [index for index, room in enumerate(left) if room >= count][:1] or range(len(left)):
+            if part := min(count, left[index]):
+                count, left[index] = count - part, left[index] - part
+                taken[index] = 1 - left[index] / classes[index].shards
     return tuple(map(Card, classes, taken))

@@ -9,7 +9,7 @@ from cumulus_scheduler.backends.slurm import endings
 from cumulus_scheduler.backends.slurm.ledger import Ledger
 from cumulus_scheduler.backends.slurm.preparation import as_prepared
 from cumulus_scheduler.jobs import Job, JobFolder
-from cumulus_scheduler.supervision.records import Launch
+from cumulus_scheduler.supervision.records import Exit, Launch
 from cumulus_scheduler.supervision.supervisor import Supervisor
 
 # These describe the supervisors, one to a node. Lightning and others would take them for the script's ranks.
@@ -55,7 +55,14 @@ def main(path: str, attempt: str, port: str) -> None:
     )
     nodes = endings.node_files(ledger, entry)
     nodes[launch.node_rank].write_launch(launch)
-    exit = Supervisor(ledger.folder, launch).run()
+    exit: Exit | None
+    if entry.ticket.shards and len(launch.gpu_ids) > 1:
+        # The site lets shards span, and did not yet when the job was submitted. No one GPU has the job's share.
+        exit = Exit("lost", f"Slurm spread its shards over {len(launch.gpu_ids)} GPUs")
+        ledger.change(lambda now: replace(now, is_outdated=True) if now.attempt == entry.attempt else None)
+        nodes[launch.node_rank].write_exit(exit)
+    else:
+        exit = Supervisor(ledger.folder, launch).run()
     if exit is not None and exit.kind != "succeeded":
         endings.stop_nodes(nodes)
 
