@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+STAND_IN_MARK = "(stand-in)"
+"""The name of a stand-in GPU ends in this."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:

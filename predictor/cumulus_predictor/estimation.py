@@ -14,7 +14,7 @@ from cumulus_predictor.learning.features import features
 from cumulus_predictor.memory.footprint import Footprint, footprint
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS, Timeline
 from cumulus_predictor.plan import Plan
-from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, Estimate
+from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, LEARNED, PAGED, Estimate
 
 _Result = TypeVar("_Result")
 
@@ -25,8 +25,6 @@ _WIDENING_FOR_PRECISION = 0.03
 _WIDENING_FOR_SKETCH = 0.15
 
 _MOST_REPLAYED = 600
-_PAGED = "paged optimizer state"
-_LEARNED = "learned correction"
 
 
 def estimate(workload: Workload, *, home: Home | None = None) -> Estimate:
@@ -132,7 +130,7 @@ def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
     breakdown = dict(sorted(tensors.items(), key=lambda item: -item[1]))
     context = min(outside, computed.context_bytes)
     paged = min(outside - context, computed.paged_bytes)
-    rest = {name: size for name, size in ((_PAGED, paged), (_LEARNED, outside - context - paged)) if size}
+    rest = {name: size for name, size in ((PAGED, paged), (LEARNED, outside - context - paged)) if size}
     return Estimate(
         allocated_bytes=allocated,
         reserved_bytes=reserved,

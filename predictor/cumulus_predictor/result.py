@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 ALLOCATOR_CACHE = "allocator cache"
 CONTEXT = "CUDA context"
+PAGED = "paged optimizer state"
+LEARNED = "learned correction"
 
 Verdict = Literal["fits", "tight", "too small"]
 
@@ -27,7 +29,7 @@ class Estimate:
     breakdown: Mapping[str, int]
     """`device_bytes` by use, at the peak."""
     method: str
-    """formula, trace, sweep (the formula without the allocator's replay) or history."""
+    """formula, trace, sweep (the formula without the allocator's replay), rehearsal or history."""
     peak_phase: str | None = None
     assumed: Mapping[str, Any] = field(default_factory=dict)
     """The workload's fields that were left open, and the values taken for them."""

@@ -12,9 +12,9 @@ import typer
 from cumulus.console import ERROR_EXIT_CODE, print_json
 from cumulus.errors import CumulusError, InputError
 from cumulus.workload import Workload
+from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.catalogue.gpus import COMMON_GPUS, require_gpu
 from cumulus_predictor.commands import report, text, workloads
-from cumulus_predictor.commands.cards import Card
 from cumulus_predictor.commands.remedies import remedies
 from cumulus_predictor.commands.trials import Trials
 from cumulus_predictor.estimation import estimate_all
@@ -54,14 +54,20 @@ def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, 
     return _answer_one(Workload(**given), factory, card, options["advice"], as_json)
 
 
-def _answer_one(workload: Workload, factory: str | None, card: Card | None, advice: bool, as_json: bool) -> int:
-    (estimate,) = estimate_all([workload], factory=factory)
-    if isinstance(estimate, CumulusError):
-        raise estimate
+def judged(estimate: Estimate, card: Card | None) -> dict[str, Any]:
+    """The estimate, with its verdicts on the common GPUs and on that card."""
     answer = estimate.to_dict()
     answer["gpus"] = {name: estimate.verdict(require_gpu(name).usable_bytes) for name in COMMON_GPUS}
     if card:
         answer |= {"gpu": card.name, "usable_bytes": card.usable_bytes, "verdict": estimate.verdict(card.usable_bytes)}
+    return answer
+
+
+def _answer_one(workload: Workload, factory: str | None, card: Card | None, advice: bool, as_json: bool) -> int:
+    (estimate,) = estimate_all([workload], factory=factory)
+    if isinstance(estimate, CumulusError):
+        raise estimate
+    answer = judged(estimate, card)
     too_small = answer.get("verdict") == "too small"
     if not as_json:  # The advice takes many more estimates, and the verdict need not wait for it.
         text.show(report.one_estimate(factory or workload.model or "a transformer", answer))

@@ -22,7 +22,7 @@ _FIGURES = {
 }
 
 
-def one_estimate(name: str, answer: Answer) -> list[str]:
+def one_estimate(name: str, answer: Answer, details: Sequence[str] = ()) -> list[str]:
     size = {figure: format_size(answer[f"{figure}_bytes"]) for figure in _FIGURES}
     phase = f", peak in the {answer['peak_phase']} phase" if answer["peak_phase"] else ""
     heading = typer.style(f"{printable(name)}: {size['device']} per GPU", bold=True)
@@ -35,6 +35,7 @@ def one_estimate(name: str, answer: Answer) -> list[str]:
         "",
         *text.columns([(figure, size[figure], meaning) for figure, meaning in _FIGURES.items()], right={1}, indent=2),
         "",
+        *details,
     ]
     if answer["assumed"]:
         lines.append(f"Assumed: {text.settings(answer['assumed'])}")

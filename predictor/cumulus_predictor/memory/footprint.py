@@ -8,7 +8,7 @@ from cumulus_predictor.memory.sharding import distribute
 from cumulus_predictor.memory.timeline import EMA, OPTIMIZER_STATE, WEIGHTS, Peak, Timeline
 from cumulus_predictor.plan import Plan
 
-_NCCL_BYTES = 500 * MIB
+NCCL_BYTES = 500 * MIB
 _LASTING = (WEIGHTS, OPTIMIZER_STATE, EMA)
 # What the simulated allocator typically loses to gaps: a share of the tensors that come and go, and one segment.
 _GAP_SHARE = 0.04
@@ -40,7 +40,7 @@ class Footprint:
 
 def _context_bytes(plan: Plan) -> int:
     distributed = plan.workload.sharding not in (None, "none")
-    return plan.gpu.context_bytes + (_NCCL_BYTES if distributed else 0)
+    return plan.gpu.context_bytes + (NCCL_BYTES if distributed else 0)
 
 
 def _room(plan: Plan) -> int:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import typer
 
 COMMANDS = {
-    "cumulus_predictor.commands": ("predict", "profile", "history", "train"),
+    "cumulus_predictor.commands": ("predict", "rehearse", "profile", "history", "train"),
     "cumulus_scheduler.cli.submit": ("submit",),
     "cumulus_scheduler.cli.watching": ("jobs", "status", "logs", "tail", "wait", "results"),
     "cumulus_scheduler.gateway.commands": ("tunnel",),

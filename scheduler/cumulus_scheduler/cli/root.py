@@ -22,6 +22,7 @@ def _root(
 
     \b
     cumulus demo
+    cumulus rehearse --gpu 4090 -- python train.py
     cumulus predict llama-3.1-8b --lora-rank 16 --batch-size 4 --sequence-length 2048 --gpu 4090
     cumulus submit train.py --vram-gb 8 -- --epochs 3
     cumulus jobs --watch

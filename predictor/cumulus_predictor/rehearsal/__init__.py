@@ -1,0 +1,1 @@
+"""Sizes an unchanged training command by running it on a stand-in GPU."""

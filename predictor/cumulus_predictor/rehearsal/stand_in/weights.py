@@ -1,0 +1,39 @@
+"""Keeps a model's weights from filling the host's RAM: nothing initialises, casts or copies them there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .contents import State, is_small, set_state, state_of
+
+
+def recognise() -> None:
+    """Weights are a module's parameters, and the tensors of a safetensors file."""
+    torch.nn.modules.module.register_module_parameter_registration_hook(_mark_parameter)
+    map_file = torch.UntypedStorage.from_file
+
+    def map_and_remember(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        storage: Any = map_file(filename, *args, **kwargs)
+        if str(filename).endswith(".safetensors"):
+            storage.stand_in_state = State.WEIGHTS
+        return storage
+
+    torch.UntypedStorage.from_file = staticmethod(map_and_remember)  # type: ignore[method-assign]
+
+
+def _mark_parameter(module: torch.nn.Module, name: str, parameter: Tensor) -> None:
+    if type(parameter) is torch.nn.Parameter and parameter.is_cpu and not is_small(parameter):
+        set_state(parameter, State.WEIGHTS)
+
+
+def skips(name: str, targets: list[Tensor], arguments: list[Tensor]) -> bool:
+    """Whether a CPU kernel that writes `targets` can be left out. What it would have written is weights too."""
+    if any(is_small(item) or not item.is_floating_point() for item in targets) or not targets:
+        return False
+    sources = arguments if name == "copy_" else targets
+    if not any(item.layout is torch.strided and state_of(item) is State.WEIGHTS for item in sources):
+        return False
+    for item in targets:
+        set_state(item, State.WEIGHTS)
+    return True

@@ -1,0 +1,22 @@
+"""Python imports this at start-up in every process on the stand-in GPU, since its folder is on PYTHONPATH."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+_NAME = "cumulus_stand_in"
+
+
+def _load(spec: importlib.machinery.ModuleSpec | None, name: str) -> None:
+    if spec is not None and spec.loader is not None:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+if _NAME not in sys.modules:
+    _load(importlib.util.spec_from_file_location(_NAME, _HERE.with_name("stand_in") / "__init__.py"), _NAME)
+    importlib.import_module(f"{_NAME}.plug").plug_in()
+    _later_folders = sys.path[sys.path.index(str(_HERE)) + 1 :]
+    _load(importlib.machinery.PathFinder.find_spec("sitecustomize", _later_folders), "hidden_sitecustomize")
