@@ -30,7 +30,11 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if os.environ.get("FAIL_ON_SKIP") and report.skipped and not item.get_closest_marker("cuda"):
+    from gpu import ON_STAND_IN
+
+    # A real machine may lack a GPU, or a second one. The stand-in lacks nothing.
+    may_skip = item.get_closest_marker("cuda") and not ON_STAND_IN
+    if os.environ.get("FAIL_ON_SKIP") and report.skipped and not may_skip:
         report.outcome, report.longrepr = "failed", f"Skipped, which FAIL_ON_SKIP forbids: {report.longrepr}"
     return report
 
@@ -47,6 +51,25 @@ def home(tmp_path, monkeypatch):
     # Starting MLflow costs seconds, so only the tests that look at it turn shipping on.
     monkeypatch.setenv("CUMULUS_AUTO_SYNC", "0")
     return Home.locate()
+
+
+@pytest.fixture
+def two_gpus():
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two NVIDIA GPUs")
+
+
+@pytest.fixture
+def listed_processes():
+    import torch
+
+    from cumulus.vram.nvml import read_gpus
+
+    torch.empty(1, device="cuda")
+    if not any(gpu.process_bytes.get(os.getpid()) for gpu in read_gpus()):
+        pytest.skip("needs a driver that tells each process's memory, which in a container it may not")
 
 
 @pytest.fixture

@@ -22,9 +22,11 @@ def describe(vram_gib: Mapping[str, float], moments: Sequence[str]) -> str:
     lines = []
     if vram_gib:
         lines.append(f"{'GPU memory':<12}{'allocated':>12}{'reserved':>12}{'device':>12}")
-        for kind in ("predicted", "measured"):
+        has_stand_in = any(key.startswith("vram/stand_in_") for key in vram_gib)
+        for kind in ("predicted", "measured", *(["stand_in"] if has_stand_in else [])):
             sizes = [vram_gib.get(f"vram/{kind}_{quantity}_gib") for quantity in ("allocated", "reserved", "device")]
-            lines.append(f"{kind:<12}" + "".join(f"{'-':>12}" if gib is None else f"{gib:8.2f} GiB" for gib in sizes))
+            cells = (f"{'-':>12}" if gib is None else f"{gib:8.2f} GiB" for gib in sizes)
+            lines.append(f"{kind.replace('_', '-'):<12}{''.join(cells)}")
         lines.append("")
     for text in moments:
         lines += textwrap.wrap(text, _COLUMNS, subsequent_indent=" " * 28)

@@ -21,6 +21,7 @@ from cumulus.tracking.mlflow_store import experiment_id
 from cumulus.tracking.progress import Progress, take_new_mark
 from cumulus.tracking.vram_plot import draw_vram_timeline
 from cumulus.units import GIB, MIB
+from cumulus.vram.profile import is_stand_in
 
 RUN_TAG = "cumulus.run_id"
 LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
@@ -131,8 +132,9 @@ class Shipment:
         self._progress.plot_due = True
         if profile["oom"]:
             self._tags["cumulus.out_of_memory"] = f"attempt {event.attempt}"
+        kind = "stand_in" if is_stand_in(profile["gpu_name"]) else "measured"
         for quantity in ("allocated", "reserved", "device"):
-            key, gib = f"vram/measured_{quantity}_gib", round((profile[f"{quantity}_bytes"] or 0) / GIB, 3)
+            key, gib = f"vram/{kind}_{quantity}_gib", round((profile[f"{quantity}_bytes"] or 0) / GIB, 3)
             if gib > self._progress.peaks.get(key, 0):
                 self._progress.peaks[key] = gib
                 self._metrics.append(Metric(key, gib, _milliseconds(event), 0))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from cumulus.run_folder import RunFolder
 from cumulus.tracking.events import read_events
 from cumulus.units import GIB
+from cumulus.vram.profile import is_stand_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,12 +20,15 @@ def draw_vram_timeline(folder: RunFolder) -> "Figure":
 
     lines: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
     start = predicted = None
+    title = ""
     for event in read_events(folder):
         start = start or event.time
         if event.kind == "metrics":
             predicted = event.fields["values"].get("vram/predicted_device_gib", predicted)
         elif event.kind == "profile":
             profile = event.fields["profile"]
+            if is_stand_in(profile["gpu_name"]):
+                title = "A stand-in GPU's figures, not measurements"
             for quantity in _COLOURS:
                 if size := profile[f"{quantity}_bytes"]:
                     lines[quantity, profile["id"]].append(((event.time - start) / 60, size / GIB))
@@ -37,5 +41,5 @@ def draw_vram_timeline(folder: RunFolder) -> "Figure":
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
     axes.legend(legend.values(), legend.keys())
-    axes.set(xlabel="minutes", ylabel="peak so far, GiB", ylim=(0, None))
+    axes.set(title=title, xlabel="minutes", ylabel="peak so far, GiB", ylim=(0, None))
     return figure

@@ -22,12 +22,17 @@ class History:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or Home.locate().history
 
-    def add(self, profiles: Iterable[Profile]) -> None:
-        """Adding a profile again is harmless: the last line with an id is the one that counts."""
-        if lines := b"".join(encode_record(vars(profile), FORMAT_VERSION) for profile in profiles):
+    def add(self, profiles: Iterable[Profile]) -> int:
+        """Returns how many it took. A stand-in GPU's are left out here, whoever brings them.
+
+        Adding a profile again is harmless: the last line with an id is the one that counts.
+        """
+        lines = [encode_record(vars(profile), FORMAT_VERSION) for profile in profiles if not profile.is_stand_in]
+        if lines:
             self._refuse_if_newer()
             Home(self.path.parent).create()
-            append_lines(self.path, lines)
+            append_lines(self.path, b"".join(lines))
+        return len(lines)
 
     def profiles(self, fingerprint: str | None = None, *, containing: str | None = None) -> list[Profile]:
         """All profiles, or those of one fingerprint, oldest first.

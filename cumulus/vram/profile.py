@@ -1,4 +1,4 @@
-"""The record of what one process used on one real GPU."""
+"""The record of what one process used on one GPU."""
 
 import time
 import uuid
@@ -10,11 +10,16 @@ STAND_IN_MARK = "(stand-in)"
 """The name of a stand-in GPU ends in this."""
 
 
+def is_stand_in(gpu_name: str) -> bool:
+    return STAND_IN_MARK in gpu_name.lower()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     """Peak GPU memory of one rank in one attempt. CPU runs, simulated GPUs and traces never make one.
 
     A figure that could not be read is None. After an out-of-memory error the figures are lower bounds.
+    A stand-in GPU makes profiles too, under its marked name. Those are no measurements, and the history takes none.
     """
 
     gpu_name: str
@@ -40,6 +45,10 @@ class Profile:
     allocator_settings: str | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     recorded_at: float = field(default_factory=time.time)
+
+    @property
+    def is_stand_in(self) -> bool:
+        return is_stand_in(str(self.gpu_name))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -19,8 +19,7 @@ def learn_from(home: Home, folder: JobFolder, job: Job, attempt: int) -> None:
         return
     try:
         profiles = [profile for profile in read_profiles(folder) if profile.attempt == attempt]
-        if profiles:
-            History(home.history).add(replace(item, workload=item.workload or job.workload) for item in profiles)
+        if History(home.history).add(replace(item, workload=item.workload or job.workload) for item in profiles):
             start_detached(__name__, home=home, log=home.predictor / "refit.log")
     except (CumulusError, OSError) as error:
         logger.warning("The profiles of %s did not reach the history: %s", job.job_id, error)

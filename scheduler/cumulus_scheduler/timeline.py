@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cumulus.run_folder import RunFolder
 from cumulus.tracking.events import Cursor, read_events, read_profiles
+from cumulus.vram.profile import Profile
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,15 @@ def read_timeline(folder: RunFolder, cursor: Cursor | None = None) -> list[Momen
 
 def measured_peaks(folder: RunFolder) -> dict[str, int]:
     """The highest of any rank in any attempt, under an estimate's names. Empty unless it ran on a real GPU."""
-    profiles = read_profiles(folder)
+    return _highest([profile for profile in read_profiles(folder) if not profile.is_stand_in])
+
+
+def stand_in_peaks(folder: RunFolder) -> dict[str, int]:
+    """The same for attempts on a stand-in GPU, whose figures are no measurements."""
+    return _highest([profile for profile in read_profiles(folder) if profile.is_stand_in])
+
+
+def _highest(profiles: list[Profile]) -> dict[str, int]:
     names = ("allocated_bytes", "reserved_bytes", "device_bytes")
     peaks = {name: max((getattr(profile, name) or 0 for profile in profiles), default=0) for name in names}
     return {name: size for name, size in peaks.items() if size}

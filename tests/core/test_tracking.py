@@ -15,6 +15,7 @@ from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import EventLog, read_events
 from cumulus.tracking.progress import mark_as_new
 from cumulus.tracking.shipper import ship
+from cumulus.tracking.vram_plot import draw_vram_timeline
 from cumulus.units import GIB
 from cumulus.vram.profile import Profile
 from mlflow_runs import artifact_text, prepare_database, runs
@@ -123,6 +124,17 @@ def test_profiles_give_the_highest_peak_of_any_rank_and_a_plot(home, folder):
         "vram/measured_reserved_gib": 5,
     }
     assert Path(client.download_artifacts(run.info.run_id, "vram.png")).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_stand_in_gpus_figures_are_not_called_measured(home, folder):
+    EventLog(folder, attempt=1).profile(Profile(gpu_name="NVIDIA L4 (stand-in)", device_bytes=4 * GIB))
+    ship(home, folder)
+
+    _, (run,) = runs(home)
+    assert run.data.metrics == {"vram/stand_in_device_gib": 4}
+    lines = run.data.tags["mlflow.note.content"].splitlines()
+    assert [" ".join(line.split()) for line in lines if "GiB" in line] == ["stand-in - - 4.00 GiB"]
+    assert "not measurements" in draw_vram_timeline(folder).axes[0].get_title()
 
 
 def test_a_run_outlives_a_dead_server_and_arrives_when_it_is_back(home, warm, tmp_path):

@@ -93,6 +93,11 @@ def test_list_filters_and_keeps_the_newest(cumulus, home):
     assert "\x1b" not in shown
 
 
+def test_the_history_takes_nothing_from_a_stand_in_gpu():
+    assert History().add([profile(gpu_name="NVIDIA T4 (stand-in)"), profile(id="real")]) == 1
+    assert [item.id for item in History().profiles()] == ["real"]
+
+
 def test_list_finds_a_gpu_by_any_of_its_names(cumulus):
     History().add([profile(id="large", gpu_name="NVIDIA A100-SXM4-80GB"), profile(gpu_name="NVIDIA A100-PCIE-40GB")])
     assert [item["id"] for item in cumulus("history --gpu a100_80gb --json").json] == ["large"]
@@ -119,6 +124,7 @@ def test_a_table_of_measurements_as_a_spreadsheet_saves_it(cumulus):
         ("gpt2,T4,4,900 GiB,,false", "impossible"),
         ("gpt2,cpu,4,1 GiB,,false", "not a real GPU"),
         ("gpt2,Simulated 24 GiB,4,1 GiB,,false", "not a real GPU"),
+        ("gpt2,NVIDIA RTX-4090 (stand-in),4,1 GiB,,false", "not a real GPU"),
         ("gpt2,,4,1 GiB,,false", "not a real GPU"),
         ("gpt2,T4,many,1 GiB,,false", "batch_size 'many'"),
     ],

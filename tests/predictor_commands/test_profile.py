@@ -84,6 +84,16 @@ def test_each_workload_gets_an_outcome_and_only_measurements_are_kept(sweep):
     assert (plan.assumed, plan.gpu.name, plan.torch) == ({}, "T4", (2, 13))
 
 
+def test_a_stand_in_gpus_figures_are_marked_and_not_kept(sweep, monkeypatch, home):
+    monkeypatch.setattr(bench, "WORKER", [sys.executable, "-c", STAND_IN.replace("Tesla T4", "NVIDIA T4 (stand-in)")])
+    shown = sweep(["small,1,,", "small,2,,"], "--train").out
+    assert "stand-in: A stand-in GPU ran it. That is no measurement, and is not kept. It gave 1.0 GiB" in shown
+    assert "stand-in: A stand-in GPU ran out of memory." in shown
+    assert shown.endswith("2 stand-in.\n")
+    assert [outcome["status"] for outcome in sweep(["small,1,,"], "--json").json] == ["stand-in"]
+    assert not home.root.exists()
+
+
 def test_a_second_run_continues_the_first(sweep):
     assert "1.0 GiB allocated (prediction " in sweep(["small,1,,"]).out
     assert sweep(["small,1,,", "small,6,,"]).out.endswith("1 known, 1 measured.\n")

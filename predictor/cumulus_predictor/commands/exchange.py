@@ -16,7 +16,7 @@ from cumulus.files import check_format, encode_record, replacing
 from cumulus.home import Home
 from cumulus.units import GIB, MIB, parse_size
 from cumulus.vram.history import FORMAT_VERSION
-from cumulus.vram.profile import Profile
+from cumulus.vram.profile import Profile, is_stand_in
 from cumulus.workload import Workload, read_count, read_flag
 from cumulus_predictor.commands.tables import Row, Table, write_csv
 from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
@@ -126,7 +126,7 @@ def _text(name: str, value: object) -> str:
 
 
 def _gpu_name(name: str, value: object) -> str:
-    if not value or _NO_GPU.search(text := _text(name, value)):
+    if not value or _NO_GPU.search(text := _text(name, value)) or is_stand_in(text):
         raise InputError("gpu", value, "is not a real GPU", "The history takes only what was measured on one.")
     return text
 

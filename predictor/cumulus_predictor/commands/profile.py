@@ -56,7 +56,7 @@ def profile(
         if outcome.status != "not reached":
             progress = f"[{len(outcomes)}/{len(cases)}] {_describe(outcome.case)}\n    {_result(outcome)}"
             typer.echo(progress, err=json)
-    if train and any(outcome.profile for outcome in outcomes):
+    if train and any(outcome.profile and not outcome.profile.is_stand_in for outcome in outcomes):
         train_in_background()
     statuses = [outcome.status for outcome in outcomes]
     if json:
@@ -93,11 +93,12 @@ def _describe(case: "Case") -> str:
 
 
 def _result(outcome: "Outcome") -> str:
-    if outcome.status != "measured" or not (outcome.profile and outcome.predicted):
-        return printable(": ".join(filter(None, (outcome.status, outcome.reason))))
+    verdict = printable(": ".join(filter(None, (outcome.status, outcome.reason))))
+    if not (outcome.profile and outcome.predicted) or outcome.profile.oom:
+        return verdict
     figures = []
     for quantity in ("allocated", "reserved", "device"):
-        if measured := getattr(outcome.profile, f"{quantity}_bytes"):
-            error = getattr(outcome.predicted, f"{quantity}_bytes") / measured - 1
-            figures.append(f"{format_size(measured)} {quantity} (prediction {error:+.1%})")
-    return ", ".join(figures)
+        if size := getattr(outcome.profile, f"{quantity}_bytes"):
+            error = getattr(outcome.predicted, f"{quantity}_bytes") / size - 1
+            figures.append(f"{format_size(size)} {quantity} (prediction {error:+.1%})")
+    return f"{verdict} It gave {', '.join(figures)}" if outcome.profile.is_stand_in else ", ".join(figures)

@@ -21,7 +21,7 @@ from cumulus_predictor.result import Estimate
 
 LOOPS = ("plain", "lightning")
 
-Status = Literal["measured", "out of memory", "known", "skipped", "failed", "not reached"]
+Status = Literal["measured", "out of memory", "stand-in", "known", "skipped", "failed", "not reached"]
 
 # A run near the card's limit teaches something even if it fails. One far beyond it only takes time.
 _WORTH_TRYING = 1.2
@@ -69,7 +69,7 @@ class Outcome:
 
 
 def measure_all(cases: Sequence[Case], seconds: float, *, again: bool = False) -> Iterator[Outcome]:
-    """An outcome for each case, in order. A profile is in the history before it is yielded."""
+    """An outcome for each case, in order. A measured profile is in the history before it is yielded."""
     history = History()
     known = set() if again else {profile.id for profile in history.profiles()}
     done = 0
@@ -106,6 +106,10 @@ def _measure(case: Case, bench: Bench, machine: Machine, known: set[str]) -> Out
     if profile is None:
         raise CumulusError("It ran, but used no GPU.")
     profile = replace(profile, id=identity, workload=workload.to_dict())
+    if profile.is_stand_in:
+        ending = "ran out of memory" if profile.oom else "ran it"
+        reason = f"A stand-in GPU {ending}. That is no measurement, and is not kept."
+        return Outcome(case, "stand-in", reason, predicted, profile)
     return Outcome(case, "out of memory" if profile.oom else "measured", None, predicted, profile)
 
 

@@ -61,7 +61,7 @@ def status(job_id: JobId, json: JsonFlag = False) -> None:
     from rich.console import Console
 
     from cumulus_scheduler.cli.tables import jobs_view
-    from cumulus_scheduler.timeline import measured_peaks, read_timeline
+    from cumulus_scheduler.timeline import measured_peaks, read_timeline, stand_in_peaks
 
     cumulus = client()
     reports = cumulus.list_jobs(job_id)
@@ -72,8 +72,10 @@ def status(job_id: JobId, json: JsonFlag = False) -> None:
         return
     report, folder = reports[0], cumulus.folder(job_id)
     job, measured, timeline = folder.job(), measured_peaks(folder), read_timeline(folder)
+    stand_in = stand_in_peaks(folder)
     if json:
         details = {"sizing": job.sizing, "estimate": job.estimate, "measured": measured or None, "folder": folder.path}
+        details["stand_in"] = stand_in or None
         print_json({**asdict(report), **details, "timeline": [asdict(moment) for moment in timeline]})
         return
     lines = {
@@ -83,6 +85,7 @@ def status(job_id: JobId, json: JsonFlag = False) -> None:
         "asked for": job.sizing,
         "predicted": job.estimate and _memory(job.estimate),
         "measured": _memory(measured),
+        "stand-in": stand_in and f"{_memory(stand_in)} (not measurements)",
         "folder": str(folder.path),
     }
     for label, text in lines.items():
