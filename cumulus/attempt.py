@@ -31,6 +31,8 @@ class Attempt:
     """The time from the signal to SIGKILL."""
     vram_limit_bytes: int | None = None
     """Its share of each GPU, if it does not have them to itself."""
+    promised_reserved_bytes: int | None = None
+    """What PyTorch's allocator was predicted to reserve, if the share covers that prediction."""
     fingerprint: str | None = None
 
     @classmethod
@@ -44,6 +46,8 @@ class Attempt:
             checkpoint_url=os.environ["CUMULUS_CHECKPOINTS"],
             grace_seconds=float(os.environ["CUMULUS_GRACE_SECONDS"]),
             vram_limit_bytes=int(os.environ["CUMULUS_VRAM_LIMIT_BYTES"] or 0) or None,
+            # A job's image may have a later release than the scheduler that started it.
+            promised_reserved_bytes=int(os.environ.get("CUMULUS_PROMISED_RESERVED_BYTES") or 0) or None,
             fingerprint=os.environ["CUMULUS_FINGERPRINT"] or None,
         )
 
@@ -57,6 +61,7 @@ class Attempt:
             "CUMULUS_CHECKPOINTS": self.checkpoint_url,
             "CUMULUS_GRACE_SECONDS": str(self.grace_seconds),
             "CUMULUS_VRAM_LIMIT_BYTES": str(self.vram_limit_bytes or ""),
+            "CUMULUS_PROMISED_RESERVED_BYTES": str(self.promised_reserved_bytes or ""),
             "CUMULUS_FINGERPRINT": self.fingerprint or "",
         }
 

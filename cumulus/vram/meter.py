@@ -5,6 +5,7 @@ The scheduler takes a job's profiles from there to the history. A standalone run
 
 import logging
 import os
+import re
 import sys
 import threading
 import uuid
@@ -19,7 +20,13 @@ from cumulus.vram.history import History
 from cumulus.vram.nvml import NoDriverError, read_gpus
 from cumulus.vram.profile import Profile
 
-OUT_OF_MEMORY_PHRASES = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+OUT_OF_MEMORY_PHRASES = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    # From cudaMallocAsync. Older releases go on with the device's number as a character, so on GPU 0 it ends here.
+    "Allocation on device",
+)
 
 _SAMPLE_SECONDS = 2.0
 _LIBRARIES = ("torch", "lightning", "transformers", "peft", "diffusers")
@@ -84,8 +91,11 @@ class Meter:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if cuda is None or not cuda.is_initialized() or self._stop.is_set():
             return None
-        # The current device belongs to a thread, so it would mislead here.
-        device = max(range(cuda.device_count()), key=cuda.max_memory_reserved)
+        try:
+            # The current device belongs to a thread, so it would mislead here.
+            device = max(range(cuda.device_count()), key=cuda.max_memory_reserved)
+        except RuntimeError:  # A plugged-in allocator keeps no statistics. A job still gets the supervisor's profile.
+            return None
         properties = cuda.get_device_properties(device)
         readings = {
             "allocated_bytes": cuda.max_memory_allocated(device),
@@ -114,7 +124,15 @@ class Meter:
 
 
 def allocator_settings() -> str | None:
-    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")
+    """As PyTorch reads them: the older variable wins, even if it is empty, and older releases know no other."""
+    newer = os.environ.get("PYTORCH_ALLOC_CONF") if torch_release() >= (2, 10) else None
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF", newer) or None
+
+
+def torch_release() -> tuple[int, ...]:
+    """Major and minor, of the torch that this process has imported."""
+    version = str(getattr(sys.modules.get("torch"), "__version__", ""))
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def _new_details() -> dict[str, Any]:
@@ -135,11 +153,12 @@ def _has_version(module: str) -> bool:
 def _bytes_outside_allocator(cuda: Any, device: int, gpu_uuid: str) -> int | None:
     # Training goes on while NVML is asked. Cache that it gave back meanwhile would pass for context, and for good.
     before = cuda.memory_reserved(device)
-    in_use = _process_bytes(gpu_uuid)
+    in_use = process_bytes(gpu_uuid)
     return None if in_use is None else max(0, in_use - max(before, int(cuda.memory_reserved(device))))
 
 
-def _process_bytes(gpu_uuid: str) -> int | None:
+def process_bytes(gpu_uuid: str) -> int | None:
+    """All that this process holds on that GPU, where the driver says."""
     with suppress(NoDriverError):
         for gpu in read_gpus():
             if gpu.uuid == gpu_uuid:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from cumulus.tracking.events import read_profiles
 from cumulus.units import GIB
 from cumulus.vram.history import History
 from cumulus_scheduler.timeline import read_timeline
@@ -75,6 +76,36 @@ def test_simulated_gpus_teach_the_predictor_nothing(cluster, driver):
     cluster.run(USE_GPU + "    use(5); time.sleep(1)")
 
     assert not cluster.home.history.exists()
+
+
+def test_a_stand_in_gpus_figures_are_marked_and_teach_the_predictor_nothing(cluster, driver, real_gpus):
+    driver.plug(24, name="NVIDIA RTX-4090 (stand-in)")
+    source = USE_GPU + "    use(6); time.sleep(600 if os.environ['CUMULUS_ATTEMPT'] == '1' else 0)"
+
+    job_id = cluster.run(source, vram_gb=4)
+
+    assert read_profiles(cluster.client.folder(job_id))[0].is_stand_in
+    assert not cluster.home.history.exists()
+    status, shown = cluster.json("status", job_id), cluster.command("status", job_id).stdout
+    assert (status["measured"], status["stand_in"]) == (None, {"device_bytes": 6 * GIB})
+    assert "stand-in   6.0 GiB device (not measurements)" in shown
+    assert "used 6.0 GiB of GPU memory (stand-in), above" in shown
+
+
+def test_a_job_is_promised_its_predicted_cache_only_in_a_share_that_covers_the_prediction(cluster):
+    source = "from cumulus.attempt import Attempt; print(Attempt.from_environment().promised_reserved_bytes)"
+
+    sized = cluster.run(source, model_architecture={"base_model": "gpt2"})
+    squeezed = cluster.run(source, model_architecture={"base_model": "gpt2"}, vram_gb=0.5)
+
+    assert int(cluster.output(sized)) == cluster.client.folder(sized).job().estimate["reserved_bytes"]
+    assert cluster.output(squeezed) == "None\n"
+
+
+def test_the_out_of_memory_error_of_cuda_malloc_async_brings_a_larger_share(cluster):
+    source = OUT_OF_MEMORY_BELOW.replace("CUDA out of memory. Tried to allocate 2.00 GiB", "Allocation on device ")
+
+    assert cluster.client.get_job(cluster.run(source, args=[6], vram_gb=4)).attempt == 2
 
 
 @pytest.mark.parametrize(("has_mps", "words"), [(True, "enforced by MPS"), (False, "counted in placement only")])

@@ -6,10 +6,8 @@ from functools import lru_cache
 
 from cumulus.errors import InputError, suggest
 from cumulus.units import MIB
-
-# The CUDA context with lazily loaded kernels, by major compute capability. It grows with the number of
-# multiprocessors, since each holds stack space for its threads.
-_CONTEXT_MIB = {6: 300, 7: 300, 8: 500, 9: 700, 10: 800, 12: 600}
+from cumulus.vram.profile import STAND_IN_MARK
+from cumulus.vram.shares import context_bytes
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Gpu:
 
     @property
     def context_bytes(self) -> int:
-        return _CONTEXT_MIB[self.capability[0]] * MIB
+        return context_bytes(self.capability[0])
 
     @property
     def workspace_bytes(self) -> int:
@@ -106,7 +104,7 @@ _SIZE = re.compile(r"(?:[-_ ](\d{1,3}) ?(?:gi?b?)|(?<=100)[-_ ]?(16|32|40|80)(?:
 
 def _key(name: str) -> tuple[str, int | None]:
     """The letters that identify a card, and its size in GB if the name gives one."""
-    name = _FILLER.sub("", name.lower()[:100])
+    name = _FILLER.sub("", name.lower()[:100].replace(STAND_IN_MARK, ""))
     size = _SIZE.search(name)
     return re.sub(r"[^a-z0-9]", "", _SIZE.sub("", name)), int(size[1] or size[2]) if size else None
 

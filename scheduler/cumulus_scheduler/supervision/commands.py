@@ -26,12 +26,16 @@ class Command:
 
 
 def attempt_of(folder: JobFolder, job: Job, launch: Launch) -> Attempt:
+    limit, estimate = launch.share_bytes if launch.is_capped else None, job.estimate
     return Attempt(
         folder=folder,
         number=launch.attempt,
         checkpoint_url=f"{job.storage_url}/checkpoints" if job.storage_url else str(folder.checkpoints),
         grace_seconds=job.grace_seconds,
-        vram_limit_bytes=launch.share_bytes if launch.is_capped else None,
+        vram_limit_bytes=limit,
+        promised_reserved_bytes=estimate["reserved_bytes"]
+        if limit and estimate and estimate["device_bytes"] <= limit
+        else None,
         fingerprint=job.fingerprint,
     )
 

@@ -6,13 +6,12 @@ from contextlib import suppress
 
 import psutil
 
-from cumulus.units import MIB, format_duration, format_size
+from cumulus.units import format_duration, format_size
 from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
+from cumulus.vram.profile import STAND_IN_MARK, is_stand_in
+from cumulus.vram.shares import TOLERANCE_BYTES
 from cumulus_scheduler.jobs import Job
 from cumulus_scheduler.supervision.records import Exit, Launch
-
-# PyTorch's allocator is capped at the share less a typical context, and a real context can be somewhat larger.
-VRAM_TOLERANCE_BYTES = 256 * MIB
 
 
 class Limits:
@@ -31,10 +30,10 @@ class Limits:
             return Exit("over_limit", f"used {format_size(used)} of RAM, above its memory_limit of {spec.memory_limit}")
         if launch.gpu_ids and not self._job.simulated:
             used = self._vram_bytes()
-            if launch.is_capped and launch.share_bytes and used > launch.share_bytes + VRAM_TOLERANCE_BYTES:
-                message = (
-                    f"used {format_size(used)} of GPU memory, above its share of {format_size(launch.share_bytes)}"
-                )
+            if launch.is_capped and launch.share_bytes and used > launch.share_bytes + TOLERANCE_BYTES:
+                mark = f" {STAND_IN_MARK}" if self.fullest_gpu and is_stand_in(self.fullest_gpu.name) else ""
+                share = format_size(launch.share_bytes)
+                message = f"used {format_size(used)} of GPU memory{mark}, above its share of {share}"
                 return Exit("oom", message, used_bytes=used)
         return None
 
