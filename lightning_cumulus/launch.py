@@ -4,12 +4,14 @@ import atexit
 import logging
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any, NoReturn
 
+import torch.distributed as dist
 import torch.multiprocessing
 from torch.multiprocessing.spawn import ProcessExitedException
 
@@ -95,16 +97,14 @@ class _Rank:
     def stop(self, stopped: Stopped) -> Stopped:
         assert self.fit is not None
         internals, by_keyboard = self._internals, stopped.number == signal.SIGINT
-        started = internals.release_started_ranks()
+        if started := internals.release_started_ranks():
+            atexit.register(_outlive, started)
         self.fit.stop(stopped.number)
         self.fit.leave_ranks()
         if (bar := internals.trainer.progress_bar_callback) is not None:
             bar.on_exception(internals.trainer, internals.trainer.lightning_module, stopped)
         if self.fit.ranks.is_first:
             self._announce(stopped)
-        for process in started:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_FOR_RANKS_TO_EXIT)
         internals.abandon()
         if internals.spawns_ranks():
             self._stack.close()
@@ -159,6 +159,17 @@ class _Rank:
             ckpt_path=ckpt_path or self._internals.given_ckpt_path(),
             weights_only=weights_only,
         )
+
+
+def _outlive(ranks: list["subprocess.Popen[bytes]"]) -> None:
+    """The process that started the other ranks ends last, so that its exit means that the GPUs are free."""
+    # They destroy an NCCL group as they exit, and that waits for this rank to do so too.
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        dist.destroy_process_group()
+    deadline = time.monotonic() + _SECONDS_FOR_RANKS_TO_EXIT
+    for process in ranks:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
 
 
 @contextmanager

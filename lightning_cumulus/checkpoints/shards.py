@@ -6,6 +6,7 @@ The tensors lie beside it in the format of `torch.distributed.checkpoint`, which
 
 import copy
 import importlib
+import inspect
 import io
 import os
 import sys
@@ -91,8 +92,10 @@ def filled(main: dict[str, Any], folder: Location, *, trusted: bool, mesh: Any =
     dcp = _library()
     reader = dcp.FileSystemReader(".")
     reader.fs = _filesystem(lambda file: (folder / file).open("rb"))
+    # Until torch 2.7 only the deprecated function can read without the other ranks.
+    load = dcp.load if "no_dist" in inspect.signature(dcp.load).parameters else dcp.load_state_dict
     with _plain_errors():
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        load(tensors, storage_reader=reader, no_dist=True)
     return checkpoint
 
 
@@ -117,6 +120,7 @@ def _plain_errors() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # That there is no process group.
+            warnings.filterwarnings("ignore", "`load_state_dict` is deprecated")
             yield
     except _library().CheckpointException as error:  # It is no Exception, and holds one traceback for each rank.
         rank, (cause, _) = next(iter(error.failures.items()))

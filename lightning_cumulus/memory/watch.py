@@ -64,14 +64,17 @@ class MemoryWatch:
             logger.warning("The memory profile has no workload, since the model could not be described: %r", error)
 
     def _peaks(self) -> dict[str, int]:
-        # `max_memory_allocated` flattens and sorts all of the statistics first, at several times the cost.
-        statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+        try:
+            # `max_memory_allocated` flattens and sorts all of the statistics first, at several times the cost.
+            statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+        except RuntimeError:  # A plugged-in allocator, such as RMM's, keeps none.
+            statistics = {}
         return {
             name: statistics[name]["all"]["peak"] if statistics else 0 for name in ("allocated_bytes", "reserved_bytes")
         }
 
 
 def watch_memory(trainer: Any, attempt: Attempt, rank: int) -> MemoryWatch | None:
-    """Only a real GPU's memory is a measurement."""
+    """Only a fit on a GPU has a profile."""
     device = trainer.strategy.root_device
     return MemoryWatch(trainer, attempt, rank, device) if device.type == "cuda" else None

@@ -28,8 +28,18 @@ class Randomness:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._generators.restore(state["host"])
-        if state["gpu"] is not None and self._device.type == "cuda":
+        if state["gpu"] is None or self._device.type != "cuda":
+            return
+        # Setting it, even to what it is, makes cuDNN seed the dropout of its recurrent layers anew.
+        if not torch.equal(state["gpu"], torch.cuda.get_rng_state(self._device)):
             torch.cuda.set_rng_state(state["gpu"], self._device)
+
+
+def has_cudnn_dropout(trainer: Any) -> bool:
+    """cuDNN keeps a generator of its own for that, which PyTorch gives no way to read."""
+    layers = (part for part in trainer.lightning_module.modules() if isinstance(part, torch.nn.RNNBase))
+    uses_cudnn = trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.enabled
+    return bool(uses_cudnn) and any(layer.dropout and layer.training for layer in layers)
 
 
 def module_state(trainer: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from lightning_cumulus.signals import StopFlag
 from lightning_cumulus.state import optimizers, packing, pruning
 from lightning_cumulus.state.attributes import Attributes, map_style_dataset
 from lightning_cumulus.state.buckets import BucketOrder
-from lightning_cumulus.state.module import Randomness, load_module_state, module_state
+from lightning_cumulus.state.module import Randomness, has_cudnn_dropout, load_module_state, module_state
 from lightning_cumulus.state.outline import outline
 from lightning_cumulus.state.start_hooks import StartHooks, has_own_start_hooks
 from lightning_cumulus.state.weights import Weights
@@ -244,5 +244,7 @@ class Progress:
             )
         if saved["optimizer_settings"] != self._optimizer_settings:
             self._differences.append("the script's optimizer settings have changed, and the checkpoint's are used")
+        if saved["stage"] != "finished" and has_cudnn_dropout(self._trainer):
+            self._differences.append("cuDNN's dropout in a recurrent layer cannot be saved, so its masks differ")
         if (state["train"] or {}).get("lost_a_batch"):
             self._differences.append("a batch that had been fetched ahead could not be saved, and is missed")

@@ -11,7 +11,7 @@ from cumulus.checkpoints import CheckpointStore
 from cumulus.home import Home
 from cumulus.run_folder import RunFolder
 from cumulus.standalone.script import Script
-from cumulus.tracking.events import read_events
+from cumulus.tracking.events import read_events, read_profiles
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))
@@ -32,8 +32,14 @@ class Runs:
 
     def events(self, kind):
         """Of every standalone run."""
-        folders = [RunFolder(path.parent) for path in Home.locate().runs.glob("*/events")]
-        return [event for folder in folders for event in read_events(folder) if event.kind == kind]
+        return [event for folder in self._folders() for event in read_events(folder) if event.kind == kind]
+
+    def profiles(self):
+        """From the event logs, which unlike the history also have a stand-in GPU's."""
+        return [profile for folder in self._folders() for profile in read_profiles(folder)]
+
+    def _folders(self):
+        return [RunFolder(path.parent) for path in Home.locate().runs.glob("*/events")]
 
     def saved_steps(self):
         notes = [event.fields["message"].split() for event in self.events("note")]

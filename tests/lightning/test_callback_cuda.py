@@ -1,5 +1,6 @@
-"""What only a real GPU can show."""
+"""The callback on one GPU."""
 
+import textwrap
 import warnings
 from functools import partial
 
@@ -8,7 +9,7 @@ import torch
 import toy
 
 from cumulus.units import MIB
-from cumulus.vram.history import History
+from gpu import HOLDINGS, assert_only_measurements_are_history
 from lightning_cumulus import CumulusCallback
 
 pytestmark = pytest.mark.cuda
@@ -44,12 +45,13 @@ def test_the_profile_is_what_torch_counted_and_its_counters_stand(runs):
                 torch.empty(512 * MIB, dtype=torch.uint8, device=module.device)
 
     assert runs.execute(lambda: toy.fit({"trainer": ON_GPU}, [Spike(), CumulusCallback()])) == 0
-    (profile,) = History().profiles()
+    (profile,) = runs.profiles()
     assert profile.allocated_bytes == torch.cuda.max_memory_allocated() > 512 * MIB
     assert profile.reserved_bytes == torch.cuda.max_memory_reserved()
     assert profile.device_bytes is None or profile.device_bytes > profile.reserved_bytes
     assert (profile.peak_phase, profile.gpu_name) == ("backward", torch.cuda.get_device_name())
     assert (profile.complete, profile.workload["batch_size"]) == (True, toy.BATCH_SIZE)
+    assert_only_measurements_are_history([profile])
 
 
 def test_running_out_of_memory_is_recorded(runs):
@@ -59,7 +61,68 @@ def test_running_out_of_memory_is_recorded(runs):
 
     with pytest.raises(torch.OutOfMemoryError):
         runs.execute(lambda: toy.fit({"trainer": ON_GPU}, [Greedy(), CumulusCallback()]))
-    assert [(item.oom, item.complete) for item in History().profiles()] == [(True, False)]
+    assert [(item.oom, item.complete) for item in runs.profiles()] == [(True, False)]
+    assert_only_measurements_are_history(runs.profiles())
+
+
+def test_a_fit_runs_under_an_allocator_that_keeps_no_statistics(runs, tmp_path):
+    source = """
+    import json, sys, toy
+
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(cuda_malloc)
+    never_free = ctypes.CDLL(None).getpid
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in (allocate, never_free)]
+    torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*addresses))
+    toy.fit(json.loads(sys.argv[1]))
+    """
+    (script := tmp_path / "plugged.py").write_text(textwrap.dedent(HOLDINGS + source))
+
+    output = runs.process({"trainer": ON_GPU | {"max_epochs": 1}}, script=script).output
+
+    assert "Traceback" not in output
+    assert (runs.trace()[-1][0], runs.profiles()) == ("end", [])
+
+
+class Recurrent(toy.Model):
+    def __init__(self):
+        super().__init__()
+        self.memory = torch.nn.LSTM(toy.FEATURES, toy.FEATURES, num_layers=2, dropout=0.5)
+
+    def forward(self, features):
+        return super().forward(self.memory(features)[0])
+
+
+def fit_recurrent(*callbacks):
+    toy.pl.seed_everything(7, verbose=False)
+    toy.make_trainer({"trainer": ON_GPU | {"max_epochs": 1}}, callbacks).fit(Recurrent(), toy.Data({}))
+
+
+def test_a_save_leaves_the_dropout_of_a_recurrent_layer_alone(runs, monkeypatch):
+    """The stand-in has no cuDNN, so there only the cause shows: that the GPU's generator is set."""
+    settings, set_state = [], torch.cuda.set_rng_state
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda *given: settings.append(set_state(*given)))
+
+    assert runs.execute(fit_recurrent, "stock") == 0
+    assert runs.execute(lambda: fit_recurrent(CumulusCallback(every_n_steps=2))) == 0
+
+    assert (runs.saved_steps()[:2], settings) == ([2, 4], [])
+    assert runs.trace() == runs.trace("stock")
+
+
+def test_what_a_checkpoint_hook_draws_on_the_gpu_is_undone(runs):
+    class Drawing(toy.pl.Callback):
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            torch.rand(1, device=module.device)
+
+    config = {"trainer": ON_GPU | {"max_epochs": 1}}
+    assert runs.execute(lambda: toy.fit(config, [Drawing(), CumulusCallback(every_n_steps=2)])) == 0
+    assert runs.trace() == runs.uninterrupted(config)
+
+
+def test_a_resume_says_that_cudnns_dropout_is_not_exact(runs, caplog):
+    assert runs.execute(lambda: fit_recurrent(CumulusCallback()), stop_at="train 0 2") == 75
+    assert runs.execute(lambda: fit_recurrent(CumulusCallback())) == 0
+    assert "This resume is not exact: cuDNN's dropout in a recurrent layer" in caplog.text
 
 
 class Linear(toy.pl.LightningModule):

@@ -98,6 +98,18 @@ def test_sharded_training_resumes_exactly_and_on_other_ranks_and_consolidates(ru
         CumulusCheckpointIO().load_checkpoint(store(home))
 
 
+def test_shards_are_read_where_torch_has_no_no_dist(runs, home, tmp_path, monkeypatch):
+    import torch.distributed.checkpoint as dcp
+
+    def load_of_torch_2_6(state_dict, *, checkpoint_id=None, storage_reader=None, planner=None, process_group=None):
+        pytest.fail("It would wait for the other ranks.")
+
+    runs.process({"trainer": {"max_epochs": 1, "strategy": "cumulus_sharded"}}, GLOO_SOCKET_IFNAME="lo")
+    monkeypatch.setattr(dcp, "load", load_of_torch_2_6)
+    consolidate(store(home), tmp_path / "whole.ckpt")
+    assert toy.checksum(torch.load(tmp_path / "whole.ckpt")["state_dict"].values()) == runs.trace()[-1][2]
+
+
 def test_a_sharded_module_knows_its_device_and_synchronises_its_batch_norm(runs, tmp_path):
     """A CPU with an index stands in for a GPU."""
     (tmp_path / "sharded.py").write_text(
