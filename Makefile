@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA_PYTHON := $(CURDIR)/.venv-cuda/bin/python
+CUDA_TESTS := $(shell find tests -name 'test_*_cuda.py')
 # More workers than two cores, since most tests wait for other processes.
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --timeout 600
 export MLFLOW_DISABLE_TELEMETRY := true
+export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 # The tests start thousands of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-oldest-lightning lint gpu-check constraints
+.PHONY: install demo test test-cuda test-oldest-lightning lint gpu-check constraints
 
 install: .venv/installed
 
@@ -26,7 +29,20 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m 'not cuda and not cuda_build'
+
+# PyTorch's CUDA build, which takes 7 GB. Cumulus is taken out again, since a rehearsed command must do without it.
+.venv-cuda/installed: pyproject.toml constraints.txt constraints-cuda.txt
+	test -x $(CUDA_PYTHON) || $(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt | cat - constraints-cuda.txt > .venv-cuda/constraints.txt
+	$(CUDA_PYTHON) -m pip install --quiet --constraint .venv-cuda/constraints.txt '.[cuda-tests]'
+	$(CUDA_PYTHON) -m pip uninstall --quiet --yes lightning-cumulus
+	touch $@
+
+# Rehearsals, and then our own CUDA code on stand-in GPUs. Neither needs a real one.
+test-cuda: install .venv-cuda/installed
+	CUDA_PYTHON=$(CUDA_PYTHON) $(PYTEST) --numprocesses 2 -m cuda_build
+	$(BIN)/python tests/support/on_stand_in.py $(CUDA_PYTHON) -m pytest --numprocesses 2 --timeout 600 -m cuda $(CUDA_TESTS)
 
 # The oldest Lightning that pyproject.toml admits, in front of the pinned one.
 test-oldest-lightning: install
@@ -36,7 +52,7 @@ test-oldest-lightning: install
 # Runs from the source tree with whichever Python has CUDA, and fails if that Python sees no GPU.
 gpu-check:
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU.")'
-	$(PYTHON) -m pytest -m cuda $(shell find tests -name 'test_*_cuda.py')
+	$(PYTHON) -m pytest -rP -m cuda $(CUDA_TESTS)
 
 # Pins what is installed now. Local version labels such as +cpu are dropped, so that any build of torch satisfies the pin.
 constraints:

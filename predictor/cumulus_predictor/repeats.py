@@ -37,6 +37,11 @@ def estimate_repeat(fingerprint: str, prior: Estimate | None = None, *, home: Ho
     return from_profiles(History((home or Home.locate()).history).profiles(fingerprint), prior)
 
 
+def was_measured(fingerprint: str, home: Home) -> bool:
+    """Whether a run with this fingerprint finished, so that no prediction counts any more."""
+    return any(_is_finished(item) and is_plausible(item) for item in History(home.history).profiles(fingerprint))
+
+
 def is_plausible(profile: Profile) -> bool:
     """Whether the figures could have come from a GPU."""
     figures = [size for size in (profile.allocated_bytes, profile.reserved_bytes) if size is not None]

@@ -202,9 +202,12 @@ class CumulusClient:
 
     def _prepare(self, script: object, options: dict[str, object]) -> Submission:
         spec = validate(JobSpec, {"script": script, **options}, "option")
-        submission = Submission.prepare(spec, self.home, self.settings)
+        submission = Submission.prepare(spec, self.home, self.settings, self._gpu_models)
         self._backend.check(submission.jobs)
         return submission
+
+    def _gpu_models(self) -> list[str]:
+        return [gpu.model for node in self._backend.nodes() for gpu in node.gpus]
 
     def _tasks(self, job_id: str) -> list[JobReport]:
         """Unlike `list_jobs`, this does not take None for all jobs."""

@@ -1,4 +1,4 @@
-"""The checks of `cumulus doctor`. They start nothing and change nothing but a missing home folder."""
+"""The checks of `cumulus doctor`. They leave nothing running, and change nothing but a missing home folder."""
 
 import os
 import shutil
@@ -47,6 +47,7 @@ def examine() -> list[Finding]:
         "settings": _settings,
         "GPUs": _gpus,
         "PyTorch": _torch,
+        "rehearsal": _rehearsal,
         "scheduler": _scheduler,
         "containers": _containers,
         "MLflow": _mlflow,
@@ -102,6 +103,14 @@ def _torch() -> tuple[State, str]:
     if version.endswith("+cpu") and _gpus()[0] == "ok":
         return "broken", f"{version} cannot use this machine's GPUs. Install a CUDA build."
     return "ok", version
+
+
+def _rehearsal() -> tuple[State, str]:
+    from cumulus_predictor.rehearsal.readiness import obstacles
+
+    if found := obstacles():
+        return "missing", f"Needed only for `cumulus rehearse`: {' '.join(found)}"
+    return "ok", "a CUDA build of PyTorch, a C compiler and namespaces are there"
 
 
 def _scheduler() -> tuple[State, str]:

@@ -107,7 +107,9 @@ class JobFolder(RunFolder):
 
     def save(self, job: Job, environment: Mapping[str, str]) -> None:
         write_record(self.path / "environment.json", {"variables": dict(environment)}, FORMAT_VERSION)
-        record = {**vars(job), "spec": vars(job.spec), "request": asdict(job.request)}
+        # `rehearse` has done its work, and a daemon that an earlier release started could not read it.
+        spec = {name: value for name, value in vars(job.spec).items() if name != "rehearse"}
+        record = {**vars(job), "spec": spec, "request": asdict(job.request)}
         write_record(self.path / "job.json", record, FORMAT_VERSION)
 
     def job(self) -> Job:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_origin
 from cumulus.attempt import DEFAULT_GRACE_SECONDS
 from cumulus.errors import CumulusError, InputError
 from cumulus.home import Home
-from cumulus.units import parse_size
+from cumulus.units import parse_duration, parse_size
 from cumulus.user_text import read_user_text
 from cumulus_scheduler.slurm_options import SlurmSettings
 from cumulus_scheduler.validation import option, validate
@@ -35,11 +35,14 @@ class Settings(SlurmSettings):
     gateway_host: str = option("127.0.0.1", "The address that the service gateway listens on.", min_length=1)
     gateway_port: int | None = option(None, "Its port; by default one is picked once and kept.", ge=1, le=65535)
     gateway_url: str | None = option(None, "Its URL behind a proxy, as in https://host/gpu.", pattern=r"^https?://\S+$")
+    rehearse: bool = option(False, "Whether jobs are sized by a rehearsal, unless they say otherwise.")
+    rehearsal_time_limit: str = option("10m", "The longest that such a rehearsal may take, such as '30m'.")
     code_size_limit: str = option("500Mi", "The most that a job's code snapshot may hold, such as '2Gi'.")
 
     def __post_init__(self) -> None:
         self.check_slurm_settings()
         parse_size("code_size_limit", self.code_size_limit)
+        parse_duration("rehearsal_time_limit", self.rehearsal_time_limit)
         for size in self.simulated_gpus:
             if not 0 < size <= 2**20:
                 raise InputError("simulated_gpus", size, "is not a GPU's size", "Give sizes in GiB, such as 24,24.")

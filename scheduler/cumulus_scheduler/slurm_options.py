@@ -98,6 +98,10 @@ class SlurmSettings:
         reached = [row for row in self.slurm_priorities if int(row) <= priority]
         return self.slurm_priorities[max(reached, key=int)] if reached else {}
 
+    @property
+    def setup_lines(self) -> list[str]:
+        return self.slurm_setup.splitlines() if isinstance(self.slurm_setup, str) else self.slurm_setup
+
     def check_slurm_settings(self) -> None:
         for name in ("slurm_partition", "slurm_account", "slurm_qos"):
             _check_one_line(name, getattr(self, name))

@@ -39,6 +39,7 @@ class JobSpec(SlurmOptions):
     model_architecture: dict[str, Any] = option({}, "Hints about the model, such as base_model=sdxl.")
     training_config: dict[str, Any] = option({}, "Hints about the loop, such as batch_size=8.")
     vram_gb: float | None = option(None, "GiB on each GPU, instead of the prediction.", gt=0, le=2**20)
+    rehearse: bool | None = option(None, "Whether to size it by a rehearsal first; by default as the setting says.")
     gpu_count: int = option(1, "GPUs on each node; 0 for a CPU job.", ge=0, le=1024)
     gpu_type: list[str] = option([], "GPU models that will do, such as A100; by default any.")
     launch_ranks: bool | None = option(None, "Whether to start one process for each GPU; by default unless inference.")
@@ -74,6 +75,10 @@ class JobSpec(SlurmOptions):
         return max(1, self.gpu_count) if wanted else 1
 
     @property
+    def gpu_models(self) -> tuple[str, ...]:
+        return tuple(name for names in self.gpu_type for part in names.split(",") if (name := part.strip()))
+
+    @property
     def total_gpus(self) -> int:
         return self.gpu_count * self.num_nodes
 
@@ -87,9 +92,11 @@ class JobSpec(SlurmOptions):
         if self.ram_request_bytes > (self.ram_limit_bytes or math.inf):
             problem = f"is above memory_limit {self.memory_limit!r}"
             raise InputError("memory_request", self.memory_request, problem, "Lower it, or raise the limit.")
-        for name in ("vram_gb", "sm_percent", "gpu_type"):
+        for name in ("vram_gb", "sm_percent", "gpu_type", "rehearse"):
             if self.gpu_count == 0 and (value := getattr(self, name)):
                 raise InputError(name, value, "needs a GPU, but gpu_count is 0", "Leave one of the two out.")
+        if self.rehearse and self.vram_gb is not None:
+            raise InputError("vram_gb", self.vram_gb, "is given together with rehearse", "Leave one of the two out.")
         if self.max_concurrent and not self.is_array:
             raise InputError("max_concurrent", self.max_concurrent, "has no tasks to limit", "Give array or sweep.")
         if self.name is not None and (CONTROL_CHARACTER.search(self.name) or not self.name.strip()):

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -40,7 +40,10 @@ class Submission:
     env: dict[str, str]
 
     @classmethod
-    def prepare(cls, spec: JobSpec, home: Home, settings: Settings) -> "Submission":
+    def prepare(
+        cls, spec: JobSpec, home: Home, settings: Settings, gpu_models: Callable[[], Iterable[str]] = list
+    ) -> "Submission":
+        """`gpu_models` names the backend's GPUs, and is called only for a rehearsal."""
         spec.check()
         script = find_script(spec.script)
         runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
@@ -64,11 +67,16 @@ class Submission:
         )
         name = spec.name or CONTROL_CHARACTER.sub("?", script.stem)
         job_id, code_digest, now = uuid.uuid4().hex[:8], bundle.digest(), time.time()
+        rehearser = None
+        if (settings.rehearse if spec.rehearse is None else spec.rehearse) and spec.gpu_count and spec.vram_gb is None:
+            from cumulus_scheduler.rehearsing import Rehearser
+
+            rehearser = Rehearser(bundle, home, settings, gpu_models)
         sizings: dict[str, Sizing] = {}
         jobs = []
         for index, (task, point) in enumerate(spec.tasks()):
             if (key := fingerprint(task, code_digest)) not in sizings:
-                sizings[key] = size_job(task, key, home)
+                sizings[key] = size_job(task, key, home, rehearser)
             job = Job(
                 job_id=f"{job_id}_{index}" if spec.is_array else job_id,
                 name=f"{name}[{index}]" if spec.is_array else name,

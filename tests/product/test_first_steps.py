@@ -86,6 +86,17 @@ def test_the_wheel_holds_all_four_packages(installed):
     assert [Path(origin).is_relative_to(program.parents[1]) for origin in origins.split()] == [True] * 4
 
 
+@pytest.mark.cuda_build
+@pytest.mark.skipif("CUDA_PYTHON" not in os.environ, reason="needs PyTorch's CUDA build: make test-cuda")
+def test_the_wheel_holds_the_stand_in_gpu(installed):
+    program, environment = installed
+    command = [os.environ["CUDA_PYTHON"], "-c", "import torch; torch.empty(2**28, device='cuda')"]
+
+    answer = subprocess.check_output([program, "rehearse", "--json", "--", *command], env=environment, cwd="/")
+
+    assert json.loads(answer)["allocated_bytes"] == 2**30
+
+
 def test_the_demo_evicts_and_resumes_its_lightning_job_and_claims_no_measurement(installed, demo):
     jobs = {job["name"]: job for job in demo["jobs"]}
     assert {job["status"] for job in jobs.values()} == {"succeeded"}

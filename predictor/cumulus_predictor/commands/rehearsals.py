@@ -34,11 +34,17 @@ def run(command: list[str], *, json: bool, largest: bool, multiple_of: int, **op
         raise CumulusError("--multiple-of is for a search. Leave it out, or add --largest.")
     else:
         answer = judged(rehearse(command, **options), card)
+    is_open = not answer["is_complete"] and answer.get("verdict") != "too small"
+    if is_open:  # The figures are only a floor.
+        answer["gpus"] = {name: verdict for name, verdict in answer["gpus"].items() if verdict == "too small"}
+        answer.pop("verdict", None)
     if json:
         print_json(answer)
     else:
         name = text.shortened(shlex.join(command))
         text.show([*report.one_estimate(name, answer, list(_lines(answer["lines"]))), *_largest(answer)])
+    if is_open:
+        raise CumulusError("The rehearsal did not settle, so the job needs at least that much. Its note says why.")
     return TOO_SMALL_EXIT_CODE if answer.get("verdict") == "too small" or answer.get("largest") == 0 else 0
 
 

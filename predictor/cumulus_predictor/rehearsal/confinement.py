@@ -1,4 +1,4 @@
-"""Starts a command so that nothing it does outlasts it: util-linux's `unshare` around `sandbox.py`."""
+"""Starts a command so that nothing it does outlasts it: util-linux's `setpriv` and `unshare` around `sandbox.py`."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 from cumulus.errors import CumulusError
 
 _LONGEST_PATH = 4096
+_PATIENCE_SECONDS = 120
 
 
 class NoSandboxError(CumulusError):
@@ -49,14 +50,19 @@ class Launch:
     def start_unconfined(self) -> Started:
         hub = socket.create_server(("127.0.0.1", 0))
         environment = {**self.environment, "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-        return Started(self._popen(["/bin/sh", "-c", 'exec "$@"', "cumulus"], environment), hub)
+        return Started(self._popen([], environment), hub)
 
     def start(self) -> Started:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
                 process = self._start_sandbox(theirs.fileno())
-            _, descriptors, *_ = socket.recv_fds(ours, 16, 1)
+            ours.settimeout(_PATIENCE_SECONDS)
+            try:
+                _, descriptors, *_ = socket.recv_fds(ours, 16, 1)
+            except TimeoutError:
+                process.kill()
+                raise NoSandboxError.because("a mounted filesystem does not answer") from None
         if not descriptors:
             raise NoSandboxError.because(process.communicate()[0].decode(errors="replace").strip()[-300:])
         return Started(process, socket.socket(fileno=descriptors[0]))
@@ -78,9 +84,13 @@ class Launch:
         flags += ["--mount", "--ipc", "--pid", "--kill-child", *(["--net", "--uts"] if self.is_offline else [])]
         sandbox = [sys.executable, "-I", "-S", str(Path(__file__).with_name("sandbox.py"))]
         try:
-            return self._popen(["unshare", *flags, *sandbox, str(self.scratch / "plan.json")], os.environ, channel)
+            return self._popen(
+                ["setpriv", "--pdeathsig=KILL", "unshare", *flags, *sandbox, str(self.scratch / "plan.json")],
+                os.environ,
+                channel,
+            )
         except FileNotFoundError:
-            raise NoSandboxError.because("the program unshare is missing") from None
+            raise NoSandboxError.because("the program setpriv is missing") from None
 
     def _expected_folders(self) -> list[Path]:
         """The working folder, then those that the command or a variable names, where it may want to write."""
@@ -97,7 +107,8 @@ class Launch:
         self, launcher: list[str], environment: Mapping[str, str], *descriptors: int
     ) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            [*launcher, *self.command],
+            # It searches the command's own PATH, takes NAME=VALUE as a shell does, and says what it cannot start.
+            [*launcher, "/usr/bin/env", "--", *self.command],
             cwd=self.working_folder,
             env=environment,
             stdin=subprocess.DEVNULL,

@@ -25,6 +25,7 @@ _WORKSPACE_PER_CONVOLUTION_BYTE = 1
 _MOST_LINES = 5
 _MOST_LINES_INSIDE = 3
 _SMALLEST_SHARE_SHOWN = 0.01
+_OTHERS = "its other processes"
 _EARLIER = "earlier tensors"
 
 
@@ -54,10 +55,12 @@ def finish(rehearsed: Rehearsed, request: Request, correction: Correction) -> Re
     reserved = max(seen.reserved_bytes, round(learned["reserved"]))
     certain = reserved + rehearsed.context_bytes + seen.paged_bytes
     device = max(certain, round(learned["device"]))
+    learned_bytes, device = device - certain, device + seen.others_bytes
     allowance = _WORKSPACE_PER_CONVOLUTION_BYTE * seen.convolution_bytes
     allowance += round(_SHARE_FOR_LONGER_BATCHES * _per_batch_bytes(rehearsed)) * seen.batches_vary
     rest = {ALLOCATOR_CACHE: reserved - seen.allocated_bytes, CONTEXT: rehearsed.context_bytes}
-    rest |= {name: size for name, size in ((PAGED, seen.paged_bytes), (LEARNED, device - certain)) if size}
+    outside = {PAGED: seen.paged_bytes, _OTHERS: seen.others_bytes, LEARNED: learned_bytes}
+    rest |= {name: size for name, size in outside.items() if size}
     return Rehearsal(
         allocated_bytes=seen.allocated_bytes,
         reserved_bytes=reserved,
@@ -70,6 +73,7 @@ def finish(rehearsed: Rehearsed, request: Request, correction: Correction) -> Re
         notes=tuple(caveats(seen, request)),
         lines=tuple(_lines(seen)),
         steps=seen.steps,
+        was_stopped=seen.ending != "end",
         is_complete=is_complete(seen),
     )
 
@@ -84,7 +88,7 @@ def _minimum_bytes(rehearsed: Rehearsed, request: Request) -> int:
     seen = rehearsed.observation
     unlimited = replay(seen.timeline)
     gaps = smallest_capacity(seen.timeline, unlimited) - unlimited.allocated_bytes
-    minimum = min(seen.allocated_bytes + gaps, seen.reserved_bytes) + rehearsed.context_bytes
+    minimum = min(seen.allocated_bytes + gaps, seen.reserved_bytes) + rehearsed.context_bytes + seen.others_bytes
     if request.card is None:
         return minimum
     usable = request.card.usable_bytes

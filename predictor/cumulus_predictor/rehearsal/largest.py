@@ -60,8 +60,8 @@ def rehearse_largest(
         best = rehearse_request(with_value(value or multiple_of))
     assert isinstance(best, Rehearsal)
     if isinstance(failure := results.get(value + multiple_of), RehearsalError):
-        last_words = failure.output.rpartition("\n")[2]
-        best = replace(best, notes=(*best.notes, f"A larger value may fit, but {failure.reason} {last_words}".strip()))
+        note = f"The next value gave no size: {failure.reason} {failure.last_words}"
+        best = replace(best, notes=(*best.notes, note.strip()))
     tried = {key: item.required_bytes if isinstance(item, Rehearsal) else None for key, item in sorted(results.items())}
     return Largest(value, best, tried)
 

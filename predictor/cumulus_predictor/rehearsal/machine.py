@@ -66,5 +66,6 @@ class StandInMachine:
             **first(programs / library.name, "LD_PRELOAD"),
             # What a compiler learns from timing the stand-in must not reach a real run.
             "TORCHINDUCTOR_CACHE_DIR": str(cache / "torchinductor"),
+            "TORCH_EXTENSIONS_DIR": str(cache / "extensions"),
             "TRITON_CACHE_DIR": str(cache / "triton"),
         }

@@ -25,6 +25,8 @@ class Observation:
     uses_nccl: bool
     peak_phase: str
     batches_vary: bool
+    kept_per_step_bytes: int
+    """How much more was live after each of the last steps than after the one before."""
     guesses: list[str]
     convolution_bytes: int
     has_recurrent_layers: bool
@@ -32,8 +34,12 @@ class Observation:
     torch_version: str
     history: dict[str, Any]
     """See `stand_in.history.condense`. A long run keeps only its last 200,000 allocations or so."""
+    others_bytes: int = 0
+    """What the command's other processes held on the same GPU when this one reported."""
+    idle_optimizers: int = 0
+    """How many had not made their second step."""
     other_processes: int = 0
-    """How many more used the GPU, each with a lower peak."""
+    """How many more used the GPU and ended, each with a lower peak."""
     tried_to_push: bool = False
 
     @cached_property

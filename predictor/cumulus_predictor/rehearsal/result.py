@@ -26,8 +26,19 @@ class Rehearsal(Estimate):
     """Those that hold the most memory, largest first."""
     steps: int = 0
     """The optimizer steps that it ran."""
+    was_stopped: bool = True
+    """False if the command ran to its own end."""
     is_complete: bool = True
-    """False if it was stopped before its second step, so that the real peak may lie far higher."""
+    """False if the real peak may lie far higher: it was stopped before its second step, or while memory grew."""
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "lines": [asdict(line) for line in self.lines]}
+
+
+def restored(*, notes: list[str], lines: list[dict[str, Any]], **others: Any) -> Rehearsal:
+    """The inverse of `to_dict`."""
+    return Rehearsal(notes=tuple(notes), lines=tuple(map(_line, lines)), **others)
+
+
+def _line(fields: dict[str, Any]) -> Line:
+    return Line(**{**fields, "inside": tuple(map(_line, fields["inside"]))})

@@ -1,9 +1,9 @@
 """Runs a command on the stand-in GPU within its limits, and returns what the probe saw."""
 
+import itertools
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -30,11 +30,13 @@ from cumulus_predictor.rehearsal.request import Request
 from cumulus_predictor.rehearsal.stand_in.plug import PROBLEM_FILE
 from cumulus_predictor.rehearsal.surroundings import download_caches, hub_endpoint, variables
 
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.1
+_LOOKS_PER_WEIGHING = 5
 _SECONDS_TO_REPORT = 20
 _LINES_KEPT = 200
 _LONGEST_LINE = 4096
 _OUR_FRAME = re.compile(r'^.*File ".*/rehearsal/(stand_in|startup)/.*\n(?:(?:\[rank\d+\]: )?    .*\n)*', re.MULTILINE)
+_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): .*")
 _HINTS = {
     r"Network is unreachable|failure in name resolution|Name or service not known|Connection refused": (
         "A rehearsal reaches nothing but the Hugging Face Hub. If the script must download something else, "
@@ -49,11 +51,17 @@ _HINTS = {
 
 
 class RehearsalError(CumulusError):
-    """The command gave no size. The message's first line says why, and `output` has its own last words."""
+    """The command gave no size. `reason` says why, and `output` has its own last words."""
 
     def __init__(self, reason: str, output: str = "") -> None:
         super().__init__(reason, output)
         self.reason, self.output = reason, output
+
+    @property
+    def last_words(self) -> str:
+        """The line that names the exception. A launcher reports its own after its rank's."""
+        named = [line for line in _EXCEPTION.findall(self.output) if "ChildFailedError" not in line]
+        return str(named[-1] if named else self.output.rpartition("\n")[2])
 
     def __str__(self) -> str:
         hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, self.output)]
@@ -66,7 +74,7 @@ def observe(request: Request) -> Observation:
         gpu=request.stand_in, gpu_count=request.gpu_count, capacity_bytes=card.usable_bytes if card else None
     )
     with tempfile.TemporaryDirectory(prefix="cumulus-rehearsal-") as name:
-        scratch, cache = Path(name).resolve(), home.cache / "stand-in"
+        scratch, cache = Path(name).resolve(), (home.cache / "stand-in").resolve()
         folder, inherited = scratch / "machine", {**os.environ, **request.env}
         environment = machine.environment(variables(request, scratch / "home"), folder, cache)
         launch = Launch(
@@ -107,24 +115,21 @@ class _Run:
     def _wait(self) -> str | None:
         """Why it failed, if it did."""
         seconds, ram_bytes, started = self._request.seconds, self._request.ram_bytes, time.monotonic()
-        name = f"`{shlex.join(self._request.command)[:100]}`"
+        looks = itertools.count()
         while not any(self._folder.glob("*.stopped")):
             if (status := self._process.poll()) is not None:
                 if status:
-                    return f"{name} failed on the stand-in GPU, with exit status {status}."
-                unused = (
-                    f"{name} ended without putting anything on the GPU through PyTorch, so there is nothing to size."
-                )
+                    return f"The command failed on the stand-in GPU, with exit status {status}."
+                unused = "The command put nothing on the GPU through PyTorch, so there is nothing to size."
                 return None if any(_reports(self._folder)) else unused
-            if (used := self._ram_bytes()) > ram_bytes:
+            if next(looks) % _LOOKS_PER_WEIGHING == 0 and (used := self._ram_bytes()) > ram_bytes:
                 limit = f"above the limit of {format_size(ram_bytes)}. Raise that with --memory-limit"
-                return f"{name} took {format_size(used)} of RAM, {limit}."
+                return f"The command took {format_size(used)} of RAM, {limit}."
             if (late := time.monotonic() - started - seconds) > 0:
                 (self._folder / "time-is-up").touch()
                 if late > _SECONDS_TO_REPORT or not (self._folder / "in-use").exists():
-                    return (
-                        f"{name} had not used the GPU after {format_duration(seconds)}. Allow more with --time-limit."
-                    )
+                    waited = format_duration(seconds)
+                    return f"The command had not used the GPU after {waited}. Allow more with --time-limit."
             time.sleep(_LOOK_SECONDS)
         return None
 

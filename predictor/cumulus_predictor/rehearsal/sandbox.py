@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import socket
 import stat
 import struct
@@ -23,6 +24,8 @@ _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE = 1, 32, 4096, 16384
 _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC | os.ST_NOATIME | os.ST_NODIRATIME
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _AMBIENT_CAPABILITIES, _CLEAR_ALL = 47, 4
+_LARGEST_COPIED_BYTES = 2**20
+_SYSTEM_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -42,34 +45,44 @@ def _mount_points() -> dict[Path, str]:
 
 class _View:
     def __init__(self, scratch: Path, size_bytes: int, expected: list[Path]) -> None:
+        """`expected` are the folders that the command is likely to write in, its working folder first."""
         self._mounts, self._expected = _mount_points(), expected
         self._holding_mounts = {parent for path in self._mounts for parent in path.parents}
         _mount("tmpfs", scratch, "tmpfs", options=f"size={size_bytes}")
         self._scratch, self.root = scratch, scratch / "root"
-        self._holding_mounts.update(scratch.parents)
         self._layers = 0
 
     def inside(self, path: Path | str) -> Path:
         return self.root / Path(path).relative_to("/")
 
     def show(self, path: Path) -> None:
-        """An overlay cannot lie over a folder that has mounts in it, so such a folder is rebuilt entry by entry."""
-        target, mode = self.inside(path), path.lstat().st_mode
-        if stat.S_ISLNK(mode):
+        target, status = self.inside(path), path.lstat()
+        if stat.S_ISLNK(status.st_mode):
             target.symlink_to(path.readlink())
-        elif stat.S_ISREG(mode):
+        elif stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_COPIED_BYTES:
+            shutil.copy2(path, target)
+        elif stat.S_ISREG(status.st_mode):
             target.touch()
             self._show_read_only(path)
-        elif stat.S_ISDIR(mode):
+        elif stat.S_ISDIR(status.st_mode):
             target.mkdir()
-            if path in (self._scratch, Path("/proc"), Path("/sys"), Path("/dev")):
+            if path in _SYSTEM_FOLDERS:
                 return
-            if path not in self._holding_mounts:
+            if path in self._holding_mounts:
+                self._rebuild(path)
+            elif self._mounts.get(path) != "autofs":  # The automounter does not serve our namespace.
                 self._overlay(path)
-                return
-            for entry in path.iterdir():
-                with suppress(PermissionError, FileNotFoundError, ConnectionError):
-                    self.show(entry)
+
+    def _rebuild(self, folder: Path) -> None:
+        """An overlay cannot lie over a folder that has mounts in it, so such a folder is shown entry by entry."""
+        # A folder such as /home may let users through without letting them list it.
+        known = (step for path in (*self._mounts, *self._expected) for step in (path, *path.parents))
+        entries = {path for path in known if path.parent == folder != path}
+        with suppress(OSError):
+            entries.update(folder.iterdir())
+        for entry in entries:
+            with suppress(OSError):  # What cannot be read outside is missing inside.
+                self.show(entry)
 
     def _overlay(self, path: Path) -> None:
         self._layers += 1
@@ -85,9 +98,9 @@ class _View:
         try:
             os.chdir(self._scratch)
             _mount("overlay", self.inside(path), "overlay", options=layers)
-        except OSError:
-            if any(folder.is_relative_to(path) for folder in self._expected[:1]):
-                raise
+        except OSError as error:
+            if self._expected[0].is_relative_to(path):
+                raise RuntimeError(f"{path} cannot carry an overlay: {error}") from None
             self._show_read_only(path)
         finally:
             os.close(lower)
@@ -136,6 +149,7 @@ def _enter(plan: dict[str, Any]) -> None:
 def main() -> None:
     """It tells the runner that all is in place by handing it a socket, on which the Hub is to be served."""
     plan = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[1]).unlink()  # Its variables may hold secrets.
     try:
         _enter(plan)
     except (OSError, RuntimeError) as error:
@@ -143,8 +157,7 @@ def main() -> None:
     with socket.socket(fileno=plan["channel"]) as channel, socket.create_server(("127.0.0.1", 0)) as hub:
         socket.send_fds(channel, [b"ready"], [hub.fileno()])
         environment = {**plan["environment"], "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
-    # The shell searches the command's own PATH, and has the usual words for what it cannot start.
-    status = subprocess.call(["/bin/sh", "-c", 'exec "$@"', "cumulus", *sys.argv[2:]], env=environment)
+    status = subprocess.call(sys.argv[2:], env=environment)
     sys.exit(128 - status if status < 0 else status)
 
 

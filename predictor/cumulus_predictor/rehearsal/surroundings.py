@@ -26,7 +26,7 @@ _QUIET = {
     "PYTHONUNBUFFERED": "1",
 }
 # Those of a run, a job or an allocation that we are started from.
-_NOT_INHERITED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "SLURM_", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "STAND_IN_")
+_NOT_INHERITED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "SLURM_", "TORCHELASTIC_", "LOCAL_RANK", "STAND_IN_")
 
 
 def variables(request: Request, home: Path) -> dict[str, str]:
@@ -35,13 +35,14 @@ def variables(request: Request, home: Path) -> dict[str, str]:
     given = {**inherited, **request.env}
     direct = ",".join(filter(None, [given.get("no_proxy") or given.get("NO_PROXY"), "127.0.0.1"]))
     return {
+        "OMP_NUM_THREADS": "1",  # The CPU's kernels get only small tensors, for which threads would just spin.
         **given,
         **_QUIET,
         "no_proxy": direct,
         "NO_PROXY": direct,
         "PWD": str(request.working_folder),
         "CUMULUS_HOME": str(home),
-        "MLFLOW_TRACKING_URI": (home / "mlruns").as_uri(),
+        **dict.fromkeys(("MLFLOW_TRACKING_URI", "STAND_IN_MLFLOW_URI"), (home / "mlruns").as_uri()),
         **({"STAND_IN_STEPS": str(request.steps)} if request.steps else {}),
         **({"STAND_IN_SNAPSHOT": "1"} if request.snapshot is not None else {}),
     }

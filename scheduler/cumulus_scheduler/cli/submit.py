@@ -42,6 +42,7 @@ def submit(
 
     \b
     cumulus submit train.py --priority 7 -- --epochs 3
+    cumulus submit train.py --rehearse -- --batch-size 8
     cumulus submit train.py --model-architecture base_model=gpt2 --training-config batch_size=8
     cumulus submit job.yaml --sweep=--lr=0.001,0.0003 --max-concurrent 2
     """

@@ -30,12 +30,18 @@ def machine_library(cache: Path) -> Path:
     return _built(cache, "libnvidia-ml.so.1", _MACHINE_PARTS, [], lambda _: [])
 
 
-def cuda_library(cache: Path, torch_folder: Path) -> Path:
-    """CUDA's runtime, driver and libraries, for the torch that is installed in that folder."""
+def cuda_core(torch_folder: Path) -> Path:
+    """The part of PyTorch that calls CUDA."""
     core = torch_folder / "lib" / "libtorch_cuda.so"
     if not core.exists():
         fix = "Install a CUDA build there, as `pip install --force-reinstall torch` does on Linux. It needs no GPU."
         raise UnavailableError(f"The PyTorch in {torch_folder} is not a CUDA build. {fix}")
+    return core
+
+
+def cuda_library(cache: Path, torch_folder: Path) -> Path:
+    """CUDA's runtime, driver and libraries, for the torch that is installed in that folder."""
+    core = cuda_core(torch_folder)
     stamp = [str(core), str(core.stat().st_size), str(core.stat().st_mtime_ns)]
     return _built(cache, "libcuda.so.1", _CUDA_PARTS, stamp, lambda scratch: _cuda_arguments(core, scratch))
 

@@ -29,8 +29,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 class Operator:
     """There are over a thousand, and a script uses few, so each reads its schema only when it is first called."""
 
-    def __init__(self, overload: Any) -> None:
-        self._overload = overload
+    def __init__(self, name: str, overload: Any) -> None:
+        self.name, self._overload = name, overload
         self._kernels: dict[DispatchKey, Callable[..., Any]] = {}
 
     @cached_property
@@ -47,7 +47,7 @@ class Operator:
     def _takes_no_number(self) -> list[int]:
         """A number that stood for a tensor, as in `x % 2`, reaches Python as a number. Few operators take it so."""
         schema = self._overload._schema
-        if torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
+        if torch._C._should_allow_numbers_as_tensors(self.name):
             return []
         return [
             index for index, item in enumerate(schema.arguments) if str(item.type) == "Tensor" and not item.kwarg_only

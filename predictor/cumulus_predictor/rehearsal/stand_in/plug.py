@@ -28,7 +28,8 @@ def _is_rehearsal() -> bool:
 
 def _is_another_rank() -> bool:
     """Launchers take a rank that ends at once with status 0 for one that has finished."""
-    return any(os.environ.get(name, "0") not in ("0", "-1", "") for name in ("RANK", "LOCAL_RANK"))
+    # Not RANK, which may be a script's name for the rank of its adapters.
+    return os.environ.get("LOCAL_RANK", "") not in ("0", "-1", "")
 
 
 def _load_library(torch: ModuleType) -> None:
@@ -49,10 +50,10 @@ def _load_library(torch: ModuleType) -> None:
 
 
 def _adapt_torch(_: ModuleType) -> None:
-    from . import cudnn, values
+    from . import cudnn, kernels
 
     cudnn.avoid_what_is_not_imitated()
-    values.install(computes_everything=not _is_rehearsal())
+    kernels.install(computes_everything=not _is_rehearsal())
     if _is_rehearsal():
         from . import custom_kernels, probe, ranks
 
@@ -63,4 +64,4 @@ def _adapt_torch(_: ModuleType) -> None:
 
 def _keep_mlflow_here(module: ModuleType) -> None:
     """A script may name its server in its code, and MLflow would wait minutes for it."""
-    vars(module)["_resolve_tracking_uri"] = lambda *_, **__: os.environ["MLFLOW_TRACKING_URI"]
+    vars(module)["_resolve_tracking_uri"] = lambda *_, **__: os.environ["STAND_IN_MLFLOW_URI"]

@@ -9,8 +9,10 @@ import sys
 import threading
 import time
 from functools import wraps
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -21,12 +23,12 @@ from .sightings import seen
 
 _FEWEST_STEPS = 4
 _QUIET_STEPS = 2
-_QUIET_STEPS_IF_BATCHES_VARY = 20
+_QUIET_STEPS_IF_UNEVEN = 20
 _MOST_STEPS = 100
 _QUIET_ALLOCATIONS = 200_000
 _NOTABLE_GROWTH = 1.002
 _MOST_EVENTS = 600_000
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS = 0.2
 _WATCHDOG_SECONDS = 0.25
 
 
@@ -47,6 +49,12 @@ def _from_library(kind: Any, name: str) -> int:
     return int(kind.in_dll(ctypes.CDLL("libcuda.so.1"), f"stand_in_{name}").value)
 
 
+def _others_bytes(device: int) -> int:
+    ask = ctypes.CDLL("libcuda.so.1").stand_in_others_bytes
+    ask.restype = ctypes.c_size_t
+    return int(ask(device))
+
+
 def _let_nccl_catch_up() -> None:
     """A real first step is slow enough for NCCL's watchdog to let go of the buckets that DDP then replaces."""
     if _from_library(ctypes.c_int, "groups"):
@@ -64,10 +72,12 @@ class _Probe:
         self._peaks: dict[int, tuple[int, int]] = {}
         self._phase = self._peak_phase = "load"
         self._grew_at_allocation = self._grew_at_step = self._allocations = self._last_notable_bytes = 0
-        self._optimizers: dict[int, tuple[torch.optim.Optimizer, int]] = {}
-        """Each one that has stepped, and how often."""
+        self._step_counts = WeakKeyDictionary[torch.optim.Optimizer, int]()
+        self._steps = 0
         self._gradients: set[int] = set()
         self._shapes: list[set[tuple[int, ...]]] = []
+        self._levels: list[int] = []
+        """The live bytes after each step."""
         self._backward_passes = 0
         self._means_to_train = False
 
@@ -104,24 +114,26 @@ class _Probe:
                 self._look("optimizer" if outer == "optimizer" else "forward")
 
         @wraps(create)
-        def noticed_create(*args: Any, **kwargs: Any) -> None:
+        def noticed_create(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             self._means_to_train = True
-            create(*args, **kwargs)
+            self._step_counts.setdefault(optimizer, 0)
+            create(optimizer, *args, **kwargs)
 
         def look_then_reset(device: int) -> None:
             self._look()
             reset(device)
 
         torch.autograd.backward = marked_backward
-        torch.optim.Optimizer.__init__ = noticed_create  # type: ignore[method-assign]
+        torch.optim.Optimizer.__init__ = noticed_create  # type: ignore[assignment, method-assign]
         torch._C._cuda_resetPeakMemoryStats = look_then_reset
         seen.on_layer = self._before_layer
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
 
     @property
-    def _steps(self) -> int:
-        return max((count for _, count in self._optimizers.values()), default=0)
+    def _idle_optimizers(self) -> int:
+        """A GAN may step its critic several times before its generator."""
+        return sum(count < 2 for count in self._step_counts.values())
 
     @property
     def _batches_vary(self) -> bool:
@@ -158,15 +170,18 @@ class _Probe:
             return
         # Optimizers that step during the backward pass leave the phase as it is.
         self._look("backward" if torch._C._current_graph_task_id() >= 0 else "forward", ends_step=True)
-        earlier = self._steps
-        self._optimizers[id(optimizer)] = optimizer, self._optimizers.get(id(optimizer), (None, 0))[1] + 1
-        if (steps := self._steps) == earlier:
+        steps = self._step_counts[optimizer] = self._step_counts.get(optimizer, 0) + 1
+        if steps <= self._steps:
             return
+        self._steps = steps
         if steps == 1:
             _let_nccl_catch_up()
+        self._levels.append(
+            torch._C._cuda_memoryStats(torch.cuda.current_device())["requested_bytes"]["all"]["current"]
+        )
         self._shapes.append(seen.batch_shapes)
         seen.batch_shapes = set()
-        quiet = _QUIET_STEPS_IF_BATCHES_VARY if self._batches_vary else _QUIET_STEPS
+        quiet = _QUIET_STEPS_IF_UNEVEN if self._batches_vary or self._idle_optimizers else _QUIET_STEPS
         if self._wanted_steps:
             if steps >= self._wanted_steps:
                 self._stop("steps")
@@ -222,7 +237,12 @@ class _Probe:
                 return False
             self._pid, count = 0, _counters(device)[0]
             snapshot = torch.cuda.memory._snapshot()
-        states = (state.values() for optimizer, _ in self._optimizers.values() for state in optimizer.state.values())
+        states = (
+            state.values()
+            for optimizer in list(self._step_counts)
+            for state in vars(optimizer).get("state", {}).values()
+        )
+        rises = [later - earlier for earlier, later in pairwise(self._levels[-_QUIET_STEPS_IF_UNEVEN:])]
         report = {
             "ending": ending,
             "steps": self._steps,
@@ -231,10 +251,13 @@ class _Probe:
             "allocated_bytes": allocated,
             "reserved_bytes": reserved,
             "paged_bytes": _from_library(ctypes.c_size_t, "peak_managed_bytes"),
+            "others_bytes": _others_bytes(device),
+            "idle_optimizers": self._idle_optimizers,
             "overflowed": bool(_from_library(ctypes.c_int, "overflowed")),
             "uses_nccl": bool(_from_library(ctypes.c_int, "groups")),
             "peak_phase": self._peak_phase,
             "batches_vary": self._batches_vary,
+            "kept_per_step_bytes": max(0, min(rises)) if len(rises) >= _FEWEST_STEPS - 1 else 0,
             "guesses": list(seen.guesses),
             "convolution_bytes": seen.convolution_bytes,
             "has_recurrent_layers": seen.has_recurrent_layers,

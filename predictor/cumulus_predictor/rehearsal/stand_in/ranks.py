@@ -37,7 +37,8 @@ def _alone(start: Callable[..., None]) -> Callable[..., None]:
     @wraps(start)
     def start_alone(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(start).bind(*args, **kwargs).arguments
-        if given.get("rank", -1) > 0:
+        rank = given.get("rank", -1)
+        if (rank if rank >= 0 else int(os.environ.get("RANK", 0))) > 0:
             os._exit(0)
         size = given.get("world_size", -1)
         size = size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))

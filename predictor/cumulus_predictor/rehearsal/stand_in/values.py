@@ -1,37 +1,34 @@
 """Real values where a script branches on them, and a record of where it branched on others.
 
 Each CUDA kernel runs as it is, which allocates and computes nothing. Where its results are small, the CPU's kernel
-then fills them in. This sits at the dispatcher's last key before the device, so unlike a dispatch mode it holds in
-every thread, sees what kernels call in turn, leaves `torch.compile` on, and makes PyTorch take no other path.
+then fills them in.
 """
 
 import math
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey
 
-from . import weights
 from .contents import State, can_invent, fills_storage, invent, is_number_like, is_small, on_host, set_state, state_of
 from .operators import Operator, tensors_in
 from .places import innermost, stack
 from .sightings import seen
 
-_CHANGES_NO_VALUE = ("resize_", "resize_as_", "set_", "record_stream", "is_set_to", "is_pinned", "_pin_memory")
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
 _OVERWRITES = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_")
 _DECIDES_SHAPE = ("nonzero", "_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
-_READS = ("_local_scalar_dense", "equal")
+_READS = ("_local_scalar_dense", "equal", *_DECIDES_SHAPE)
 _CONVOLUTIONS = ("cudnn_convolution", "cudnn_convolution_transpose")
 _LAYERS = ("mm", "addmm", "bmm", "index_select", *_CONVOLUTIONS)
 _LACKING = (State.BLANK, State.FRESH)
 _MOST_GUESSES = 100
-
-_libraries: list[torch.library.Library] = []
 
 
 class _Thread(threading.local):
@@ -42,189 +39,120 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def install(*, computes_everything: bool) -> None:
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    names = {*registered("CUDA"), "aten::copy_"} - set(registered("BackendSelect"))
-    for namespace, kind in (("aten", _Kernel), ("c10d", _Collective)):
-        _libraries.append(library := torch.library.Library(namespace, "IMPL"))
-        for name in (name.partition("::")[2] for name in names if name.startswith(f"{namespace}::")):
-            base, _, overload = name.partition(".")
-            operator = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
-            if not operator.is_view and base not in _CHANGES_NO_VALUE:
-                kernel = kind(base, operator, computes_everything)
-                library.impl(name, kernel.run, "BackendSelect", with_keyset=True)
-    if not computes_everything:
-        weights.recognise()
+class Kernel:
+    def __init__(self, operator: Operator, computes_everything: bool) -> None:
+        self.operator, self.computes_everything = operator, computes_everything
 
-
-def _note_guess() -> None:
-    if len(seen.guesses) < _MOST_GUESSES and (place := innermost(stack(), "user", "library")):
-        seen.guesses["{}:{}".format(*place)] = None
-
-
-class _Kernel:
-    def __init__(self, name: str, operator: Any, computes_everything: bool) -> None:
-        self._name, self._operator, self._computes_everything = name, Operator(operator), computes_everything
-
-    def run(self, keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        operator = self._operator
-        args = operator.with_tensors(args)
-        if keys.has(DispatchKey.PythonDispatcher):
-            return operator.trace(keys, args, kwargs)
-        key = keys.remove(DispatchKey.BackendSelect).highestPriorityTypeId()
-        if key == DispatchKey.CUDA:
-            _thread.depth += 1
-            try:
-                return self._on_gpu(args, kwargs)
-            finally:
-                _thread.depth -= 1
-        if key == DispatchKey.CPU and operator.written and not self._computes_everything:
-            targets = operator.targets(args, kwargs)
-            if weights.skips(self._name, targets, tensors_in(args)):
-                return operator.returned(targets)
-        return operator.call(key, *args, **kwargs)
-
-    def _on_gpu(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = self._name
-        if name in _DECIDES_SHAPE or name in _READS:
-            return self._read(args, kwargs)
+    def run(self, args: Arguments, kwargs: Keywords) -> Any:
+        name = self.operator.name
         if name in _LAYERS:
             seen.on_layer()
-        elif name == "copy_" and args[0].is_cuda != (isinstance(args[1], Tensor) and args[1].is_cuda):
-            self._cross(*args[:2])
-        targets = self._operator.targets(args, kwargs)
-        sources = args[1:] if name in _OVERWRITES else args
-        inputs = tensors_in(
-            [*sources, *(value for key, value in kwargs.items() if key not in self._operator.written.values())]
-        )
+        elif name == "copy_" and isinstance(args[1], Tensor) and args[0].is_cuda != args[1].is_cuda:
+            self._before_transfer(*args[:2])
+        elif name == "_amp_foreach_non_finite_check_and_unscale_" and not self.computes_everything:
+            return None  # The gradients count as finite, or a GradScaler would never step.
+        _thread.depth += 1
+        try:
+            return self._read(args, kwargs) if name in _READS else self._write(args, kwargs)
+        finally:
+            _thread.depth -= 1
+
+    def _before_transfer(self, target: Tensor, source: Tensor) -> None:
+        if source.is_cuda:
+            self._before_reading([source], steers=is_number_like(source))
+        elif target.dim() > 1 and state_of(source) is State.REAL:
+            seen.batch_shapes.add(tuple(target.shape))
+
+    def _write(self, args: Arguments, kwargs: Keywords) -> Any:
+        operator = self.operator
+        targets = operator.targets(args, kwargs)
+        named = (value for name, value in kwargs.items() if name not in operator.written.values())
+        inputs = tensors_in([*args[operator.name in _OVERWRITES :], *named])
         states, earlier_states = list(map(state_of, inputs)), list(map(state_of, targets))
         if _thread.is_in_collective:  # It copies out of buffers that NCCL has filled.
             states = [State.REAL if state is State.FRESH else state for state in states]
-        # What the kernel calls in turn is computed too, and must not be applied twice.
-        earlier = [(item, on_host(item).clone()) for item in targets if self._will_compute(item, states, inputs)]
-        seed = _seed(inputs + targets, kwargs) if self._operator.is_random else None
+        seed = _seed(inputs + targets, kwargs) if operator.is_random else None
+        updated = [item for item in targets if any(item is other for other in inputs)]
+        if not self.computes_everything:
+            updated = [item for item in updated if is_small(item) and State.BLANK not in states]
 
-        result = self._operator.call(DispatchKey.CUDA, *args, **kwargs)
+        with _undone(updated) if updated else nullcontext():
+            result = operator.call(DispatchKey.CUDA, *args, **kwargs)
 
-        if name == "_amp_foreach_non_finite_check_and_unscale_" and not self._computes_everything:
-            return result  # The gradients count as finite, or a GradScaler would never step.
-        outputs = targets + [item for item in tensors_in([result]) if not any(item is target for target in targets)]
-        if name in _CONVOLUTIONS:
+        outputs = targets + [item for item in tensors_in([result]) if not any(item is other for other in targets)]
+        if operator.name in _CONVOLUTIONS:
             seen.convolution_bytes = max(seen.convolution_bytes, sum(item.nbytes for item in inputs + outputs))
-        for item, values in earlier:
-            if item.shape == values.shape:
-                on_host(item).copy_(values)
-        with nullcontext() if seed is None else _seeded(seed):
-            state = self._fill_in(args, kwargs, inputs, states, outputs, result)
-        for index, item in enumerate(outputs):
-            is_partial = index < len(targets) and not fills_storage(item)
-            if item.is_cuda and not (is_partial and state is State.REAL and earlier_states[index] is not State.FRESH):
-                set_state(item, state)
-            elif is_partial and item.is_cuda:
-                set_state(item, earlier_states[index])
+        state = State.REAL if all(state is State.REAL for state in states) else State.INVENTED
+        if state is State.INVENTED and (answer := self._if_finite(args)) is not None and is_small(outputs[0]):
+            on_host(outputs[0]).fill_(answer)
+            state = State.REAL
+        elif not (self.computes_everything or _prepare_inputs(inputs, states, outputs)):
+            state = State.BLANK
+        else:
+            with nullcontext() if seed is None else _seeded(seed):
+                state = state if self._compute(args, kwargs, result) else State.BLANK
+        _mark(outputs, earlier_states, state)
         return result
 
-    def _will_compute(self, target: Tensor, states: list[State], inputs: list[Tensor]) -> bool:
-        """Whether the CPU may need that target's present values."""
-        is_read = any(target is item for item in inputs)
-        return is_read and (self._computes_everything or (is_small(target) and State.BLANK not in states))
-
-    def _cross(self, target: Tensor, source: Any) -> None:
-        """A copy between the host and the GPU."""
-        if target.is_cuda:
-            if target.dim() > 1 and isinstance(source, Tensor) and state_of(source) is State.REAL:
-                seen.batch_shapes.add(tuple(target.shape))
-        elif is_small(source):
-            self._prepare_to_read([source], is_guess=is_number_like(source))
-
-    def _fill_in(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        inputs: list[Tensor],
-        states: list[State],
-        outputs: list[Tensor],
-        result: Any,
-    ) -> State:
-        """Give the outputs values if they deserve some, and say what those are worth."""
-        lacking = [item for item, state in zip(inputs, states, strict=True) if state in _LACKING and item.is_cuda]
-        is_real = all(state is State.REAL for state in states)
-        if not self._computes_everything:
-            numbers = [item for item in outputs if is_number_like(item)]
-            if not outputs or not all(map(is_small, numbers or outputs)) or State.WEIGHTS in states:
-                return State.BLANK
-            if not is_real and (answer := self._if_finite(args)) is not None:
-                on_host(outputs[0]).fill_(answer)
-                return State.REAL
-            if not numbers and (lacking or not all(map(can_invent, inputs))):
-                return State.BLANK
-            if not all(map(can_invent, lacking + outputs)):
-                return State.BLANK
-            for item in lacking:
-                invent(item)
+    def _compute(self, args: Arguments, kwargs: Keywords, result: Any) -> bool:
         try:
-            host_kwargs = {name: on_host(value) for name, value in kwargs.items()}
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                computed = self._operator.call(DispatchKey.CPU, *on_host(args), **host_kwargs)
+            named = {name: on_host(value) for name, value in kwargs.items()}
+            computed = self.operator.call(DispatchKey.CPU, *on_host(args), **named)
             for wanted, found in zip(tensors_in([result]), tensors_in([computed]), strict=False):
                 if wanted.shape == found.shape and wanted.data_ptr() != found.data_ptr():
                     on_host(wanted).copy_(found)
         except (RuntimeError, IndexError, TypeError):
-            return State.BLANK  # The CPU has no such kernel, or cannot make sense of what was invented.
-        return State.REAL if is_real or self._computes_everything else State.INVENTED
+            return False  # The CPU has no such kernel, or cannot make sense of what was invented.
+        return True
 
-    def _if_finite(self, args: tuple[Any, ...]) -> bool | None:
+    def _if_finite(self, args: Arguments) -> bool | None:
         """What a check for NaN or infinity says of a healthy run, or None for any other kernel."""
-        if self._name in ("isnan", "isposinf", "isneginf"):
-            return False
-        if self._name in ("eq", "ne"):
-            if args[0] is args[1]:
-                return self._name == "eq"
-            if isinstance(args[1], float) and math.isinf(args[1]):
-                return self._name == "ne"
-        return None
+        name = self.operator.name
+        if self.computes_everything:
+            return None
+        if name in ("eq", "ne") and args[0] is args[1]:
+            return name == "eq"
+        if name in ("eq", "ne") and isinstance(args[1], float) and math.isinf(args[1]):
+            return name == "ne"
+        return False if name in ("isnan", "isposinf", "isneginf") else None
 
-    def _prepare_to_read(self, tensors: list[Tensor], *, is_guess: bool) -> None:
-        if self._computes_everything:
-            return
-        for item in tensors:
-            if (state := state_of(item)) is not State.REAL:
-                if state in _LACKING and can_invent(item):
-                    invent(item)
-                if is_guess:
-                    _note_guess()
+    def _before_reading(self, tensors: list[Tensor], *, steers: bool) -> None:
+        for item in () if self.computes_everything else tensors:
+            if (state := state_of(item)) in _LACKING and (can_invent(item) if steers else is_small(item)):
+                invent(item)
+            is_news = steers and state is not State.REAL and len(seen.guesses) < _MOST_GUESSES
+            if is_news and (place := innermost(stack(), "user", "library")):
+                seen.guesses["{}:{}".format(*place)] = None
 
-    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _read(self, args: Arguments, kwargs: Keywords) -> Any:
         """For a kernel whose answer, or the shape of it, depends on the values."""
-        inputs = tensors_in(args)
-        is_real = all(state_of(item) is State.REAL for item in inputs)
+        name, inputs = self.operator.name, tensors_in(args)
+        state = State.REAL if all(state_of(item) is State.REAL for item in inputs) else State.INVENTED
         # Kernels check their arguments this way, and a script reads a float mostly to log it.
-        steers = self._name in _DECIDES_SHAPE or (_thread.depth == 1 and is_number_like(inputs[0]))
-        self._prepare_to_read(inputs, is_guess=steers)
-        if self._name == "_local_scalar_dense":
-            return self._operator.call(DispatchKey.CUDA, *args)
+        self._before_reading(inputs, steers=name in _DECIDES_SHAPE or (_thread.depth == 1 and is_number_like(args[0])))
+        if name == "_local_scalar_dense":
+            return self.operator.call(DispatchKey.CUDA, *args)
         torch.cuda.current_stream(inputs[0].device).synchronize()
-        computed = getattr(torch.ops.aten, self._name).default(*on_host(args))
+        computed = getattr(torch.ops.aten, name).default(*on_host(args))
         if isinstance(computed, bool):
             return computed
         found = tensors_in([computed])
-        outputs = self._operator.targets(args, kwargs) or [item.new_empty(0, device=inputs[0].device) for item in found]
-        for output, values in zip(outputs, found, strict=True):
-            on_host(output.resize_(values.shape)).copy_(values)
-            set_state(output, State.REAL if is_real else State.INVENTED)
+        outputs = self.operator.targets(args, kwargs) or [item.new_empty(0, device=inputs[0].device) for item in found]
+        for output, contents in zip(outputs, found, strict=True):
+            on_host(output.resize_(contents.shape)).copy_(contents)
+            set_state(output, state)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-class _Collective(_Kernel):
+class Collective(Kernel):
     """NCCL's stand-in delivers the values, so what is received is worth as much as what was sent."""
 
-    def _on_gpu(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, args: Arguments, kwargs: Keywords) -> Any:
         tensors = tensors_in(args)
         states = set(map(state_of, tensors))
         _thread.is_in_collective = True
         try:
-            result = self._operator.call(DispatchKey.CUDA, *args, **kwargs)
+            result = self.operator.call(DispatchKey.CUDA, *args, **kwargs)
         finally:
             _thread.is_in_collective = False
         state = next((state for state in (State.BLANK, State.INVENTED, State.REAL) if state in states), State.BLANK)
@@ -233,7 +161,41 @@ class _Collective(_Kernel):
         return result
 
 
-def _seed(tensors: list[Tensor], kwargs: dict[str, Any]) -> int:
+def _prepare_inputs(inputs: list[Tensor], states: list[State], outputs: list[Tensor]) -> bool:
+    """Whether the outputs are worth computing. Indices and masks are even where their inputs must be invented."""
+    numbers = [item for item in outputs if is_number_like(item)]
+    if not outputs or not all(map(is_small, numbers or outputs)) or State.WEIGHTS in states:
+        return False
+    lacking = [item for item, state in zip(inputs, states, strict=True) if state in _LACKING and item.is_cuda]
+    if not numbers:
+        return not lacking and all(map(can_invent, inputs))
+    if not all(map(can_invent, lacking + outputs)):
+        return False
+    for item in lacking:
+        invent(item)
+    return True
+
+
+def _mark(outputs: list[Tensor], earlier_states: list[State], state: State) -> None:
+    """The first outputs existed before. Real values in a part of one make the rest no better than it was."""
+    for index, item in enumerate(outputs):
+        earlier = earlier_states[index] if index < len(earlier_states) else State.FRESH
+        if item.is_cuda:
+            is_partial = state is State.REAL and earlier is not State.FRESH and not fills_storage(item)
+            set_state(item, earlier if is_partial else state)
+
+
+@contextmanager
+def _undone(tensors: list[Tensor]) -> Iterator[None]:
+    """What a kernel calls in turn is computed too, and an update must not be applied twice."""
+    copies = [on_host(item).clone() for item in tensors]
+    yield
+    for item, copy in zip(tensors, copies, strict=True):
+        if item.shape == copy.shape:
+            on_host(item).copy_(copy)
+
+
+def _seed(tensors: list[Tensor], kwargs: Keywords) -> int:
     """As on a GPU, the values follow from the seed and the offset of the device's generator."""
     device = next(item.device.index for item in tensors if item.is_cuda)
     generator = kwargs.get("generator") or torch.cuda.default_generators[device]

@@ -1,11 +1,14 @@
 """Keeps a model's weights from filling the host's RAM: nothing initialises, casts or copies them there."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .contents import State, is_small, set_state, state_of
+
+_mapped_files: set[range] = set()
 
 
 def recognise() -> None:
@@ -16,7 +19,10 @@ def recognise() -> None:
     def map_and_remember(filename: Any, *args: Any, **kwargs: Any) -> Any:
         storage: Any = map_file(filename, *args, **kwargs)
         if str(filename).endswith(".safetensors"):
-            storage.stand_in_state = State.WEIGHTS
+            # Each tensor gets a storage of its own, inside this one.
+            addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+            _mapped_files.add(addresses)
+            weakref.finalize(storage, _mapped_files.discard, addresses)
         return storage
 
     torch.UntypedStorage.from_file = staticmethod(map_and_remember)  # type: ignore[method-assign]
@@ -32,8 +38,12 @@ def skips(name: str, targets: list[Tensor], arguments: list[Tensor]) -> bool:
     if any(is_small(item) or not item.is_floating_point() for item in targets) or not targets:
         return False
     sources = arguments if name == "copy_" else targets
-    if not any(item.layout is torch.strided and state_of(item) is State.WEIGHTS for item in sources):
+    if not any(map(_is_weights, sources)):
         return False
     for item in targets:
         set_state(item, State.WEIGHTS)
     return True
+
+
+def _is_weights(tensor: Tensor) -> bool:
+    return state_of(tensor) is State.WEIGHTS or any(tensor.data_ptr() in file for file in tuple(_mapped_files))

@@ -1,5 +1,7 @@
 """Python imports this at start-up in every process on the stand-in GPU, since its folder is on PYTHONPATH."""
 
+from __future__ import annotations
+
 import importlib.machinery
 import importlib.util
 import sys
@@ -15,7 +17,9 @@ def _load(spec: importlib.machinery.ModuleSpec | None, name: str) -> None:
         spec.loader.exec_module(sys.modules[name])
 
 
-if _NAME not in sys.modules:
+if sys.version_info < (3, 10):  # noqa: UP036 - this is the user's Python.
+    print(f"{sys.executable} gets no stand-in GPU, which needs Python 3.10 or later.", file=sys.stderr)
+elif _NAME not in sys.modules:
     _load(importlib.util.spec_from_file_location(_NAME, _HERE.with_name("stand_in") / "__init__.py"), _NAME)
     importlib.import_module(f"{_NAME}.plug").plug_in()
     _later_folders = sys.path[sys.path.index(str(_HERE)) + 1 :]

@@ -92,8 +92,7 @@ class Draft:
         return flags({**{name: str(value) for name, value in values.items() if value}, **switches, **extra})
 
     def script(self, ledgers: Sequence[Ledger], *, held: bool = False) -> str:
-        common, standing = ledgers[0].common, self.plan.settings.slurm_setup
-        setup = [*(standing.splitlines() if isinstance(standing, str) else standing), *self.job.spec.setup]
+        common, setup = ledgers[0].common, [*self.plan.settings.setup_lines, *self.job.spec.setup]
         job_id = f'"{self.job.array_id}_$SLURM_ARRAY_TASK_ID"' if self.job.array_id else self.job.job_id
         folder = f"{shlex.quote(str(common.parents[1]))}/{job_id}"
         lines = [

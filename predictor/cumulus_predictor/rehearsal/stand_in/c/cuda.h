@@ -3,7 +3,9 @@
 #include "machine.h"
 
 INTERNAL void *new_handle(void);
-/* The machine's number for this thread's GPU, where the process has a context from then on. */
+/* The machine's number for a device of this process's, or -1. */
+INTERNAL int gpu_of(int device);
+/* The same for this thread's device, where the process has a context from then on. */
 INTERNAL int current_gpu(void);
 INTERNAL int current_device(void);
 INTERNAL void charge(int gpu, long size);

@@ -34,7 +34,7 @@ int cudaGetDeviceCount(int *count) {
     return device_count ? SUCCESS : NO_DEVICE;
 }
 
-static int gpu_of(int number) {
+int gpu_of(int number) {
     int count;
     cudaGetDeviceCount(&count);
     return number >= 0 && number < count ? gpus[number] : -1;

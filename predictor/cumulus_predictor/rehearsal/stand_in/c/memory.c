@@ -16,6 +16,7 @@ typedef struct {
 static Block blocks[MOST_BLOCKS];
 static int block_count;
 static size_t device_bytes, peak_device_bytes, managed_bytes;
+static uint64_t refused_at = -1;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Read by the probe. */
@@ -24,11 +25,17 @@ int stand_in_overflowed;
 
 void charge(int gpu, long size) { __sync_fetch_and_add(&this_holder()->bytes[gpu], size); }
 
+size_t stand_in_others_bytes(int device) {
+    pthread_mutex_lock(&lock);
+    size_t all = used_bytes(gpu_of(device)), ours = this_holder()->bytes[gpu_of(device)];
+    pthread_mutex_unlock(&lock);
+    return all > ours ? all - ours : 0;
+}
+
 int is_copied(size_t size) { return size <= RARELY_COPIED_BYTES || setting("STAND_IN_COMPUTES"); }
 
 /* A full card refuses, so that PyTorch gives its cache back and asks again. A rehearsal then lets it have the memory. */
 static int has_room(int gpu, size_t size) {
-    static uint64_t refused_at = -1;
     size_t capacity = setting("STAND_IN_CAPACITY_BYTES");
     if (!capacity || stand_in_overflowed || used_bytes(gpu) + size <= capacity) return 1;
     stand_in_overflowed = setting("STAND_IN_OVERFLOWS") && refused_at == kernels_queued();
@@ -77,7 +84,12 @@ int cudaFree(void *start) {
     return SUCCESS;
 }
 
-int cudaMalloc(void **start, size_t size) { return allocate(start, size, DEVICE); }
+int cudaMalloc(void **start, size_t size) {
+    int status = allocate(start, size, DEVICE);
+    if (status == SUCCESS) refused_at = -1;
+    return status;
+}
+
 int cudaMallocManaged(void **start, size_t size) { return allocate(start, size, MANAGED); }
 int cudaHostAlloc(void **start, size_t size) { return allocate(start, size, HOST); }
 ALSO_NAMED(cudaMallocHost, cudaHostAlloc);
@@ -98,7 +110,9 @@ int cudaMemPoolGetAttribute(void *pool, int attribute, size_t *value) {
 int cuMemAddressReserve(void **start, size_t size) { return allocate(start, size, ADDRESSES); }
 ALSO_NAMED(cuMemAddressFree, cudaFree);
 ALSO_NAMED(cuMemRelease, cudaFree);
-ALSO_NAMED(cuMemCreate, cudaMalloc);
+
+/* One request is many pages, so getting one does not show that the cache was enough. */
+int cuMemCreate(void **page, size_t size) { return allocate(page, size, DEVICE); }
 
 int cuMemUnmap(void *start, size_t size) { return madvise(start, size, MADV_DONTNEED) ? INVALID_VALUE : SUCCESS; }
 
