@@ -47,7 +47,7 @@ test-cuda: install .venv-cuda/installed
 # The oldest Lightning that pyproject.toml admits, in front of the pinned one.
 test-oldest-lightning: install
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/oldest lightning==2.6.0 pytorch-lightning==2.6.0
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/lightning/test_exact_resume.py tests/lightning/test_script_state.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) tests/lightning_cumulus/test_exact_resume.py tests/lightning_cumulus/test_script_state.py
 
 # Runs from the source tree with whichever Python has CUDA, and fails if that Python sees no GPU.
 gpu-check:

@@ -19,14 +19,14 @@ from matplotlib.figure import Figure
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from benchmarks import accuracy_peers
-from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.errors import CumulusError, InputError
+from cumulus.text.console import JsonFlag, print_json, run_app
 from cumulus.units import GIB
 from cumulus_predictor import estimation
+from cumulus_predictor.correction.features import FEATURES, QUANTITIES, computed_bytes
+from cumulus_predictor.correction.trees import shipped_correction
 from cumulus_predictor.learning import examples, fit
-from cumulus_predictor.learning.correction import shipped_correction
-from cumulus_predictor.learning.examples import Run
-from cumulus_predictor.learning.features import FEATURES, QUANTITIES, computed_bytes
+from cumulus_predictor.learning.examples import MeasuredRun
 from cumulus_predictor.learning.runs import record_run
 from cumulus_predictor.learning.validation import held_out_bounds
 
@@ -42,7 +42,7 @@ _SHUFFLES = 5
 app = typer.Typer(add_completion=False)
 
 
-def predictions(runs: Sequence[Run], traces_per_source: int) -> pd.DataFrame:
+def predictions(runs: Sequence[MeasuredRun], traces_per_source: int) -> pd.DataFrame:
     """The examples, with a column of bytes for each method. It is empty where a method gives no answer."""
     rows = examples.table_examples(runs)
     if rows["source"].nunique() < 3:
@@ -63,7 +63,7 @@ def predictions(runs: Sequence[Run], traces_per_source: int) -> pd.DataFrame:
     return rows
 
 
-def _traces(runs: Sequence[Run], per_source: int) -> dict[str, dict[str, int]]:
+def _traces(runs: Sequence[MeasuredRun], per_source: int) -> dict[str, dict[str, int]]:
     """The runs that only the trace can answer, and a seeded sample of each source's others."""
     chosen, counts = [], Counter[str]()
     for run in random.Random(0).sample(runs, len(runs)):
@@ -74,7 +74,7 @@ def _traces(runs: Sequence[Run], per_source: int) -> dict[str, dict[str, int]]:
     return {run.id: computed_bytes(result) for run, result in results if not isinstance(result, CumulusError)}
 
 
-def _xgboost_alone(rows: pd.DataFrame, runs: Sequence[Run]) -> np.ndarray:
+def _xgboost_alone(rows: pd.DataFrame, runs: Sequence[MeasuredRun]) -> np.ndarray:
     """Bytes straight from the settings and the size of the weights, with no formula, on unseen sources."""
     settings = rows[list(FEATURES[: FEATURES.index("log_weights") + 1])].to_numpy(float)
     sizes = [
@@ -124,7 +124,7 @@ def bound_table(rows: pd.DataFrame) -> dict[str, dict[str, float]]:
     }
 
 
-def verdict_table(runs: Sequence[Run]) -> dict[str, dict[str, int]]:
+def verdict_table(runs: Sequence[MeasuredRun]) -> dict[str, dict[str, int]]:
     """What the shipped model says of each run on the GPU that it was given."""
     table: dict[str, dict[str, int]] = {}
     for run in runs:

@@ -21,7 +21,7 @@ def _parameters(plan: Plan) -> int | None:
 def accelerate(plan: Plan, _quantity: str) -> float | None:
     """The peak that `accelerate estimate-memory` prints: one figure, from the model's size and type alone."""
     parameters = _parameters(plan)
-    if plan.model.is_diffusion or not parameters:
+    if plan.model.kind != "language" or not parameters:
         return None
     return float(max(estimate_training_usage(4 * parameters, _ACCELERATE_DTYPES[plan.compute_dtype]).values()))
 

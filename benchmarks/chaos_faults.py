@@ -18,11 +18,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.scratch import processes_of
-from cumulus.checkpoints import MANIFEST
+from cumulus.storage.checkpoints import MANIFEST
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.client import CumulusClient
-from cumulus_scheduler.reports import JobReport
-from cumulus_scheduler.supervision.records import AttemptFiles
+from cumulus_scheduler.jobs.attempts import AttemptFiles
+from cumulus_scheduler.jobs.reports import JobReport
 
 GPUS = 4
 _MOST_STRIKES_ON_ONE_JOB = 6

@@ -16,8 +16,8 @@ import typer
 
 from benchmarks.baselines import FragmentationGradientDescent, best_fit, first_fit
 from benchmarks.cluster_trace import KINDS, Task, read_nodes, read_tasks, remix
-from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.errors import InputError, suggest
+from cumulus.text.console import JsonFlag, print_json, run_app
 from cumulus_scheduler.placement import Node, Request, Share
 from cumulus_scheduler.placement.cluster import Cluster, Spot
 from cumulus_scheduler.placement.policy import Policy

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json, run_app
+from cumulus.text.console import JsonFlag, print_json, run_app
 from cumulus.units import GIB
 from cumulus_scheduler.placement import Evict, Gpu, Node, Request, Running, Start, Wait, Waiting, schedule
 from cumulus_scheduler.placement.records import REMEMBERED

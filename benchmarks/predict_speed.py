@@ -20,7 +20,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cumulus.console import run_app
+from cumulus.text.console import run_app
 from cumulus.units import GIB, MIB
 
 CUMULUS = (sys.executable, "-m", "cumulus_scheduler")

@@ -28,8 +28,8 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
-from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.errors import InputError, suggest
+from cumulus.text.console import JsonFlag, print_json, run_app
 from lightning_cumulus import CumulusCallback
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _toy_attempt(config: dict[str, Any], way: str, folder: Path, place: str) -> 
 
 def exactness() -> Figures:
     """The tests' cases, each signalled once. Exact means the same batches, metrics and final weights."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "lightning"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "lightning_cumulus"))
     cases = importlib.import_module("cases")
     importlib.import_module("toy")
     exact = {"cumulus": 0, "stock": 0}

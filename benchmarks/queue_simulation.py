@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal
 
-from cumulus_scheduler.lifecycle import GROWTH_AFTER_OOM
+from cumulus_scheduler.backends.registry import Settings
+from cumulus_scheduler.jobs.lifecycle import GROWTH_AFTER_OOM
 from cumulus_scheduler.placement import Evict, Node, Request, Running, Start, Waiting, schedule
 from cumulus_scheduler.placement.records import REMEMBERED
-from cumulus_scheduler.settings import Settings
 
 # Assumptions, not measurements.
 START_SECONDS = 60.0

@@ -19,8 +19,8 @@ import typer
 from benchmarks.cluster_trace import CARD_BYTES, Task, read_tasks
 from benchmarks.placement import parse_seeds
 from benchmarks.queue_simulation import Job, Outcome, simulate
-from cumulus.console import JsonFlag, print_json, run_app
 from cumulus.errors import InputError
+from cumulus.text.console import JsonFlag, print_json, run_app
 from cumulus_predictor.learning.validation import out_of_fold
 from cumulus_scheduler.placement import Gpu, Node, Request
 

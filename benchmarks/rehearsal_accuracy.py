@@ -15,13 +15,13 @@ import pandas as pd
 import typer
 
 from benchmarks.rehearsal_rows import Stage, measured_rows
-from cumulus.console import JsonFlag, print_json, run_app
-from cumulus_predictor.learning.features import QUANTITIES
+from cumulus.text.console import JsonFlag, print_json, run_app
+from cumulus_predictor.correction.features import QUANTITIES
 from cumulus_predictor.learning.validation import held_out_bounds
 from cumulus_predictor.rehearsal import calibration
 from cumulus_predictor.rehearsal.correction import Rehearsed
 from cumulus_predictor.rehearsal.observation import Observation
-from cumulus_predictor.rehearsal.runner import observe
+from cumulus_predictor.rehearsal.runner import RehearsalError, observe
 
 app = typer.Typer(add_completion=False)
 
@@ -35,7 +35,11 @@ def rehearse_all(stage: Stage, count: int | None) -> pd.DataFrame:
         if not kept.exists():
             typer.echo(f"Rehearsing {row['id']}: {row['model']}", err=True)
             kept.parent.mkdir(parents=True, exist_ok=True)
-            kept.write_text(json.dumps(asdict(observe(request))))
+            try:
+                kept.write_text(json.dumps(asdict(observe(request))))
+            except RehearsalError as error:
+                typer.echo(f"Left out {row['id']}: {error.reason} {error.last_words}", err=True)
+                continue
         rehearsed = Rehearsed.of(Observation(**json.loads(kept.read_text())), request.stand_in)
         measured = {name: int(size) for name in QUANTITIES if (size := row.get(f"peak_{name}_bytes"))}
         found += calibration.examples(rehearsed, measured, id=row["id"], source=row["source"], model=row["model"])
@@ -60,7 +64,7 @@ def _score(part: pd.DataFrame) -> dict[str, float]:
     figures: dict[str, float] = {}
     for method in ("rehearsed", "unseen source", "unseen model"):
         errors = 100 * (part[method] - 1).abs()
-        figures |= {f"{method} median": errors.median(), f"{method} p90": errors.quantile(0.9)}
+        figures |= {f"{method} median": float(errors.median()), f"{method} p90": float(errors.quantile(0.9))}
     figures["lowest"] = 100 * (part["rehearsed"].min() - 1)
     figures["covered"] = 100 * (part["bound source"] >= 1).mean()
     figures["headroom"] = 100 * (part["bound source"].median() - 1)

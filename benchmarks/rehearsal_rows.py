@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cumulus_predictor.catalogue.models import find_model
-from cumulus_predictor.rehearsal.request import Request
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 
 Row = dict[str, str]
 
@@ -47,12 +47,12 @@ class Stage:
     folder: Path
     """It keeps the environments, which take some 25 GB, and the models."""
 
-    def request(self, row: Row) -> Request:
+    def request(self, row: Row) -> RehearsalRequest:
         python = self.python(row.get("transformers_version", ""))
         model = [self.model(row, python)] if "transformers_version" in row else []
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={row['gpu_count']}"]
         command = [python, *(launcher if row["stack"] == "hf-trainer" and row["sharding"] == "fsdp" else [])]
-        return Request(
+        return RehearsalRequest(
             [*map(str, [*command, JOBS / _SCRIPTS[row["source"], row["stack"]], *model]), json.dumps(row)],
             gpu=row.get("gpu") or None,
             gpu_count=int(row["gpu_count"]),

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.rehearsal_rows import JOBS, Stage
-from cumulus.console import print_json, run_app
+from cumulus.text.console import print_json, run_app
 
 _JOB = {
     "head": "causal-lm",

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import psutil
 
 from benchmarks.scratch import scratch_home, wait_for, write_script
-from cumulus.run_folder import RunFolder
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import EventLog

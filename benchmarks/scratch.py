@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import psutil
 
-from cumulus.home import Home
+from cumulus.storage.home import Home
 
 T = TypeVar("T")
 

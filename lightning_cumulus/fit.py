@@ -5,27 +5,29 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cumulus.errors import InputError
-from cumulus.ranks import global_rank
-from cumulus.standalone.script import Script
-from cumulus.tracking.events import Status
+from cumulus.process.ranks import global_rank
+from cumulus.process.signals import StopFlag
+from cumulus.runs.run import Run
+from cumulus.runs.standalone.script import Script
+from cumulus.training import identity
+from cumulus.training.agreement import Ranks
+from cumulus.training.data.randomness import Generators
+from cumulus.training.saving import left_out
+from cumulus.training.saving.files import KEY, MAIN_FILE
+from cumulus.training.saving.layouts import SingleFile
+from cumulus.training.saving.writer import Draft, Writer
 from cumulus.vram.meter import is_out_of_memory
-from lightning_cumulus import identity
+from cumulus.vram.watch import MemoryWatch
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.checkpoints import left_out
-from lightning_cumulus.checkpoints.files import KEY, MAIN_FILE
-from lightning_cumulus.checkpoints.layouts import SingleFile
-from lightning_cumulus.checkpoints.writer import Draft, Writer
-from lightning_cumulus.data.randomness import Generators
-from lightning_cumulus.memory.watch import MemoryWatch, watch_memory
 from lightning_cumulus.options import Options
-from lightning_cumulus.ranks import Ranks
-from lightning_cumulus.run import Run, starts_from_same_place
+from lightning_cumulus.profiling import watch_memory
+from lightning_cumulus.run import open_run, starts_from_same_place, traits_of
 from lightning_cumulus.saving import Saving
-from lightning_cumulus.signals import StopFlag
 from lightning_cumulus.state.progress import Progress, Stage
 from lightning_cumulus.tracking import Tracker
 
@@ -61,7 +63,7 @@ class Fit:
         self.saving: Saving | None = None
         self.memory: MemoryWatch | None = None
         self._module_name = type(self._trainer.lightning_module).__qualname__
-        self._identity = identity.describe(self._trainer, internals.given_loaders())
+        self._identity = traits_of(self._trainer, internals.given_loaders())
         self._open()
         if self._tracker is not None:
             self._tracker.reattach_loggers()
@@ -69,17 +71,12 @@ class Fit:
         internals.replace_training(self._train, sanity_check=lambda: self._rank_state is None)
 
     def finish(self) -> None:
-        self._close("succeeded", "finished", complete=self._has_trained)
-        if self.ranks.is_first:
-            self.opened.attempt.record_outcome("completed")
+        self._close(Run.finish, complete=self._has_trained)
 
     def stop(self, number: int) -> None:
         """The checkpoint is durable on all ranks."""
         by_keyboard = number == signal.SIGINT
-        if self.ranks.is_first and not by_keyboard:
-            with suppress(OSError):  # The exit status still says it.
-                self.opened.attempt.record_outcome("preempted")
-        self._close("preempted", "interrupted from the keyboard" if by_keyboard else "preempted")
+        self._close(Run.interrupt if by_keyboard else Run.preempt)
         if self._tracker is not None and not by_keyboard:
             self._tracker.pause_loggers()
 
@@ -95,13 +92,13 @@ class Fit:
             with suppress(Exception):  # The error at hand is the one to report.
                 self.saving.writer.close()
         with suppress(Exception):
-            self._close("failed", f"failed with {type(error).__name__}", oom=is_out_of_memory(error))
+            self._close(partial(Run.fail, error=error), oom=is_out_of_memory(error))
 
-    def _close(self, status: Status, message: str, *, complete: bool = False, oom: bool = False) -> None:
+    def _close(self, end: Callable[[Run], None], *, complete: bool = False, oom: bool = False) -> None:
         self._progress.close()
         with ExitStack() as last:
             if self._run is not None:
-                last.callback(self._run.close, status, message)
+                last.callback(end, self._run)
             if self.memory is not None:
                 self.memory.close(complete=complete, oom=oom)
             if self._tracker is not None:
@@ -124,18 +121,18 @@ class Fit:
             same_model = self._model_layout in ("", metadata["layout"])
             return same_model and starts_from_same_place(metadata, self._ckpt_path)
 
-        def open_run() -> Any:
+        def open_on_first() -> Any:
             # Processes of one launch that do not train together are separate runs.
             copy = global_rank() if self.ranks.size == 1 else 0
             label: list[object] = [
                 self._options.name or [self._module_name, self._script.finished_fits[self._module_name]],
                 copy,
             ]
-            self._run = Run(self._options, self._script, label, self._identity, continues)
-            return self._run.opened
+            self._run, opened = open_run(self._options, self._script, label, self._identity, continues)
+            return opened
 
         with Generators().preserved():
-            self.opened = self.ranks.from_first(open_run)
+            self.opened = self.ranks.from_first(open_on_first)
         self._progress.expect_resume(self.opened.newest is not None)
         if self.opened.attempt.number > 1:
             self._internals.allow_saving_config_again()

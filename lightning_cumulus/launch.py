@@ -15,10 +15,11 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.multiprocessing.spawn import ProcessExitedException
 
-from cumulus.attempt import PREEMPTED_EXIT_CODE
 from cumulus.errors import CumulusError
-from cumulus.standalone.script import Script
-from lightning_cumulus import signals, slurm
+from cumulus.process import signals
+from cumulus.runs.attempt import PREEMPTED_EXIT_CODE
+from cumulus.runs.standalone.script import Script
+from cumulus.training.requeue import requeue_slurm_job
 from lightning_cumulus.adapter import Internals, check_version, patched
 from lightning_cumulus.fit import Fit, check_strategy
 from lightning_cumulus.options import Options
@@ -120,7 +121,7 @@ class _Rank:
         cause = "Interrupted" if stopped.number == signal.SIGINT else "Preempted"
         if self.fit.opened.is_scheduled:
             logger.warning("%s. %s.", cause, saved)
-        elif cause == "Preempted" and self._callback.options.requeue and slurm.requeue():
+        elif cause == "Preempted" and self._callback.options.requeue and requeue_slurm_job():
             logger.warning("%s. %s, and requeued the Slurm job.", cause, saved)
         else:
             logger.warning("%s. %s. Run the same command again to resume.", cause, saved)

@@ -1,16 +1,15 @@
-"""The run that a fit belongs to: a scheduled job, or a standalone run that is found again by its command."""
+"""Finding a fit's run and its newest checkpoint."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cumulus.attempt import Attempt
-from cumulus.checkpoints import Checkpoint, CheckpointStore
-from cumulus.standalone.run import StandaloneRun
-from cumulus.standalone.script import Script
-from cumulus.tracking.events import Status
-from lightning_cumulus.identity import digest
+from cumulus.runs.attempt import Attempt
+from cumulus.runs.run import Run
+from cumulus.runs.standalone.script import Script
+from cumulus.storage.checkpoints import Checkpoint, CheckpointStore
+from cumulus.training.identity import describe_loader, digest, hyperparameters, layout
 from lightning_cumulus.options import Options
 
 _STANDALONE_STORE = "fit"
@@ -26,54 +25,45 @@ class Opened:
     is_scheduled: bool
 
 
-class Run:
-    """Exists on the first rank only."""
+def open_run(
+    options: Options,
+    script: Script,
+    label: list[object],
+    traits: Mapping[str, object],
+    continues: Callable[[dict[str, Any]], bool],
+) -> tuple[Run, Opened]:
+    """On the first rank. `label` tells a script's fits apart. `continues` judges an earlier run's newest metadata."""
 
-    def __init__(
-        self,
-        options: Options,
-        script: Script,
-        label: list[object],
-        identity: Mapping[str, object],
-        continues: Callable[[dict[str, Any]], bool],
-    ) -> None:
-        """`label` tells the fits of one script apart. `continues` judges an earlier run's newest metadata."""
-        self._continues = continues
-        self._standalone: StandaloneRun | None = None
-        # Within a job the code and arguments are fixed, and a hyperparameter that changes is a time stamp or the like.
-        if (attempt := Attempt.from_environment()) is not None:
-            name = f"fit-{digest(label)[:8]}"
-            if options.checkpoint_dir is not None:
-                attempt = attempt.with_checkpoints_under(options.checkpoint_dir)
-        else:
-            self._standalone = StandaloneRun(
-                {"fit": label},
-                identity,
-                root=options.checkpoint_dir,
-                resume=options.resume,
-                alone=True,
-                script=script,
-                resumable=self._is_resumable,
-            )
-            attempt, name = self._standalone.attempt, _STANDALONE_STORE
-        try:
-            store = attempt.checkpoints(name, keep=options.keep_last)
-            store.claim()
-            self.opened = Opened(replace(attempt), name, store.latest(), is_scheduled=self._standalone is None)
-            attempt.clear_outcome()
-            if self._standalone is not None:
-                self._standalone.begin()
-        except BaseException as error:
-            self.close("failed", f"failed with {type(error).__name__}")
-            raise
-
-    def close(self, status: Status, message: str) -> None:
-        if self._standalone is not None:
-            self._standalone.close(status, message)
-
-    def _is_resumable(self, attempt: Attempt, finished: bool) -> bool:
+    def is_resumable(attempt: Attempt, finished: bool) -> bool:
         saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
-        return self._continues(saved[0].metadata) if saved else not finished
+        return continues(saved[0].metadata) if saved else not finished
+
+    root, resume = options.checkpoint_dir, options.resume
+    run = Run({"fit": label}, traits, root=root, resume=resume, alone=True, script=script, resumable=is_resumable)
+    name = f"fit-{digest(label)[:8]}" if run.is_scheduled else _STANDALONE_STORE
+    try:
+        store = run.attempt.checkpoints(name, keep=options.keep_last)
+        store.claim()
+        opened = Opened(replace(run.attempt), name, store.latest(), run.is_scheduled)
+        run.begin()
+    except BaseException as error:
+        run.fail(error)
+        raise
+    return run, opened
+
+
+def traits_of(trainer: Any, loaders: Sequence[Any]) -> dict[str, object]:
+    """By the names that the user is told when one differs."""
+    module, datamodule = trainer.lightning_module, trainer.datamodule
+    return {
+        "parameter shapes": layout(module),
+        "hyperparameters": digest(hyperparameters(module)),
+        "DataModule": digest(datamodule and [type(datamodule), hyperparameters(datamodule)]),
+        "loaders": [describe_loader(loader) for loader in loaders],
+        "seed": os.environ.get("PL_GLOBAL_SEED"),
+        "precision": trainer.precision,
+        "gradient clipping": trainer.gradient_clip_val,
+    }
 
 
 def starts_from_same_place(metadata: Mapping[str, Any], ckpt_path: str | None) -> bool:

@@ -4,18 +4,15 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from cumulus.process.signals import StopFlag
+from cumulus.training.agreement import Pace, Ranks
+from cumulus.training.saving.writer import Draft, Writer
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.checkpoints.writer import Draft, Writer
 from lightning_cumulus.options import Options
-from lightning_cumulus.ranks import Ranks
-from lightning_cumulus.signals import StopFlag
 from lightning_cumulus.state.progress import Stage
 
 _SHORT_VALIDATION_SECONDS = 2.0
 _LEAST_VALIDATION_PER_COPY = 10
-_SECONDS_BETWEEN_VOTES = 0.5
-_MOST_STEPS_BETWEEN_VOTES = 16
-_STEPS_TO_EARN_A_SKIP = 8
 
 
 class Stopped(BaseException):
@@ -26,27 +23,6 @@ class Stopped(BaseException):
         self.number = number
         self.step = step
         """None if the last save failed."""
-
-
-class _Pace:
-    """A vote is a collective, which a short step would feel. So once steps have proved short, not each has one."""
-
-    def __init__(self) -> None:
-        self.agreed_steps = 1
-        self._steps = self._voted_step = 0
-        self._voted_time = time.monotonic()
-
-    def count_step(self) -> bool:
-        """Whether a vote is due."""
-        self._steps += 1
-        return self._steps - self._voted_step >= self.agreed_steps
-
-    def propose(self) -> int:
-        """At a vote: how many steps this rank would let pass until the next."""
-        now = time.monotonic()
-        fitting = _SECONDS_BETWEEN_VOTES * (self._steps - self._voted_step) / max(now - self._voted_time, 1e-9)
-        self._voted_step, self._voted_time = self._steps, now
-        return int(min(fitting, self._steps // _STEPS_TO_EARN_A_SKIP, _MOST_STEPS_BETWEEN_VOTES))
 
 
 class Saving:
@@ -65,7 +41,7 @@ class Saving:
         self._saved_place: object = None
         self._saved_step = self._seen_step = self._trainer.global_step
         self._saved_time = time.monotonic()
-        self._pace = _Pace()
+        self._pace = Pace()
         self._just_voted = False
         self._held: Draft | None = None
         self._validation_started = 0.0

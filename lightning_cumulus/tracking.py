@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from cumulus.attempt import Attempt
-from cumulus.files import read_record, write_record
+from cumulus.runs.attempt import Attempt
+from cumulus.storage.files import read_record, write_record
 from lightning_cumulus.adapter import Internals
 
 FORMAT_VERSION = 1

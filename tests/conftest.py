@@ -42,7 +42,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Every test gets its own CUMULUS_HOME, and none of the developer's settings."""
-    from cumulus.home import Home
+    from cumulus.storage.home import Home
 
     for name in list(os.environ):
         if name.startswith(("CUMULUS_", "INSIDE_CUMULUS", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_")):
@@ -134,3 +134,29 @@ def image_root(tmp_path_factory):
     from image_root import build_root
 
     return build_root(tmp_path_factory.mktemp("root"))
+
+
+@pytest.fixture(scope="session")
+def site():
+    from site_under_test import Site
+
+    with Site.started() as started:
+        yield started
+
+
+@pytest.fixture
+def login(site, home, tmp_path, monkeypatch):
+    from login_node import logged_in
+
+    with logged_in(site, home, tmp_path, monkeypatch) as node:
+        yield node
+        site.clear()
+
+
+@pytest.fixture
+def login_with_accounting(home, tmp_path, monkeypatch):
+    from login_node import logged_in
+    from site_under_test import Site
+
+    with Site.started(accounting=True) as site, logged_in(site, home, tmp_path, monkeypatch) as node:
+        yield node

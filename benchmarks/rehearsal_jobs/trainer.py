@@ -30,7 +30,7 @@ if settings["quantization"] == "nf4-dq":
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        bnb_4bit_quant_storage=dtype,
+        bnb_4bit_quant_storage=dtype if is_sharded else torch.uint8,
     )
 model: Any = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], **options)
 model.config.use_cache = False

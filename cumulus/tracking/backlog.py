@@ -9,9 +9,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
-from cumulus.processes import outside_job
-from cumulus.run_folder import RunFolder
+from cumulus.process.background import outside_job
+from cumulus.storage.home import Home
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.destination import Destination, hide_passwords
 from cumulus.tracking.mlflow_store import is_served
 from cumulus.tracking.progress import has_news

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from cumulus.files import read_as, write_record
-from cumulus.run_folder import RunFolder
+from cumulus.storage.files import read_as, write_record
+from cumulus.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 DEFAULT_EXPERIMENT = "cumulus"

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cumulus.files import append_lines, decode_record, encode_record
-from cumulus.run_folder import RunFolder
-from cumulus.vram.profile import Profile
+from cumulus.profiles.profile import Profile
+from cumulus.storage.files import append_lines, decode_record, encode_record
+from cumulus.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 _METRICS_LINE = encode_record({"kind": "metrics"}, FORMAT_VERSION).rstrip(b"}\n")
@@ -29,6 +29,11 @@ class Event:
     time: float
     attempt: int
     fields: dict[str, Any]
+
+    @property
+    def is_moment(self) -> bool:
+        """Whether it has a message for the run's timeline."""
+        return self.kind in ("status", "note", "saved")
 
 
 class EventLog:
@@ -52,8 +57,12 @@ class EventLog:
         self.append("status", status=status, message=message)
 
     def note(self, message: str) -> None:
-        """A line for the run's timeline, such as where it saved or resumed."""
+        """A line for the run's timeline, such as where it resumed."""
         self.append("note", message=message)
+
+    def saved(self, what: str) -> None:
+        """A checkpoint has been committed. `what` is such as "step 40"."""
+        self.append("saved", message=f"saved {what}")
 
     def profile(self, profile: Profile) -> None:
         """A later profile with the same id replaces an earlier one."""
@@ -87,6 +96,10 @@ def read_events(folder: RunFolder, cursor: Cursor | None = None, *, metrics: boo
         yield event
 
 
+def has_saved(folder: RunFolder, attempt: int) -> bool:
+    return any(event.kind == "saved" and event.attempt == attempt for event in read_events(folder, metrics=False))
+
+
 def read_profiles(folder: RunFolder) -> list[Profile]:
     """The last word of each rank of each attempt."""
     events = read_events(folder, metrics=False)
@@ -110,7 +123,13 @@ def _read_file(path: Path, offset: int, metrics: bool) -> Iterator[tuple[Event, 
                 continue
             try:
                 fields = decode_record(line, FORMAT_VERSION, path)
-                event = Event(fields.pop("kind"), fields.pop("time"), fields.pop("attempt"), fields)
+                event = Event(_kind(fields), fields.pop("time"), fields.pop("attempt"), fields)
             except (ValueError, KeyError):
                 continue  # Its writer was killed part-way.
             yield event, path.name, offset
+
+
+def _kind(fields: dict[str, Any]) -> str:
+    """Release 0.1.0, which a job's image may still hold, writes a save as a note."""
+    kind: str = fields.pop("kind")
+    return "saved" if kind == "note" and fields["message"].startswith(("saved step ", "saved the state")) else kind

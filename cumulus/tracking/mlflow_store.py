@@ -4,8 +4,8 @@ import os
 import uuid
 from typing import TYPE_CHECKING
 
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

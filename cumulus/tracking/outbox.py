@@ -5,10 +5,10 @@ import os
 import uuid
 from pathlib import Path
 
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
-from cumulus.processes import start_detached
-from cumulus.run_folder import RunFolder
+from cumulus.process.background import start_detached
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.mlflow_store import may_open
 
 logger = logging.getLogger("cumulus")

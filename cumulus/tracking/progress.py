@@ -3,15 +3,15 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from cumulus.files import read_as, sync_folder, write_record
-from cumulus.run_folder import RunFolder
+from cumulus.storage.files import read_as, sync_folder, write_record
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import Cursor, read_events
 
 FORMAT_VERSION = 1
 
 
 @dataclass
-class Progress:
+class Shipped:
     """Saved after each batch. A batch that is sent twice does no harm: MLflow ignores a point that it has."""
 
     mlflow_run_id: str | None = None
@@ -30,7 +30,7 @@ class Progress:
     plot_due: bool = False
 
     @classmethod
-    def load(cls, folder: RunFolder) -> "Progress":
+    def load(cls, folder: RunFolder) -> "Shipped":
         return read_as(cls, folder.shipped, FORMAT_VERSION) or cls()
 
     def save(self, folder: RunFolder) -> None:
@@ -38,7 +38,7 @@ class Progress:
 
 
 def has_news(folder: RunFolder) -> bool:
-    progress = Progress.load(folder)
+    progress = Shipped.load(folder)
     return progress.files_due or bool(progress.announced) or any(read_events(folder, progress.cursor))
 
 

@@ -11,17 +11,17 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from cumulus.files import PARTIAL_SUFFIX
-from cumulus.home import Home
-from cumulus.run_folder import RunFolder
+from cumulus.profiles.profile import is_stand_in
+from cumulus.storage.files import PARTIAL_SUFFIX
+from cumulus.storage.home import Home
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.description import MOST_MOMENTS, describe, moment
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import Event, read_events
 from cumulus.tracking.mlflow_store import experiment_id
-from cumulus.tracking.progress import Progress, take_new_mark
+from cumulus.tracking.progress import Shipped, take_new_mark
 from cumulus.tracking.vram_plot import draw_vram_timeline
 from cumulus.units import GIB, MIB
-from cumulus.vram.profile import is_stand_in
 
 RUN_TAG = "cumulus.run_id"
 LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
@@ -47,7 +47,7 @@ class Shipment:
 
     def __init__(self, client: MlflowClient, home: Home, folder: RunFolder, destination: Destination) -> None:
         self._client, self._home, self._folder, self._destination = client, home, folder, destination
-        self._progress = Progress.load(folder)
+        self._progress = Shipped.load(folder)
         self._metrics: list[Metric] = []
         self._params: dict[str, str] = {}
         self._tags: dict[str, str] = {}
@@ -85,7 +85,7 @@ class Shipment:
 
     def _take(self, event: Event) -> None:
         fields = event.fields
-        if event.kind in ("status", "note"):
+        if event.is_moment:
             self._progress.moments.append(moment(event, self._text(fields["message"])))
             del self._progress.moments[:-MOST_MOMENTS]
         if event.kind == "metrics":

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
-from cumulus.run_folder import RunFolder
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.destination import ACCESS_PREFIXES, Destination
 from cumulus.tracking.outbox import follower_lock, outbox, shipper_lock, starting_lock

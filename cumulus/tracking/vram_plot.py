@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from cumulus.run_folder import RunFolder
+from cumulus.profiles.profile import is_stand_in
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import read_events
 from cumulus.units import GIB
-from cumulus.vram.profile import is_stand_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,4 +1,4 @@
-"""Measuring GPU memory, and keeping what was measured."""
+"""Reading, capping and profiling GPU memory."""
 
 from pathlib import Path
 

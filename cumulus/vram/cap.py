@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from cumulus.ranks import world_size
+from cumulus.process.ranks import world_size
 from cumulus.vram.meter import process_bytes, torch_release
 from cumulus.vram.shares import allocator_bytes
 

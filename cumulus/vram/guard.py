@@ -6,7 +6,7 @@ from types import TracebackType
 
 import torch
 
-from cumulus.attempt import Attempt
+from cumulus.runs.attempt import Attempt
 from cumulus.vram.cap import Cap
 from cumulus.vram.meter import is_out_of_memory, meter_for
 

@@ -13,12 +13,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from cumulus.attempt import Attempt
 from cumulus.errors import CumulusError
-from cumulus.ranks import global_rank
-from cumulus.vram.history import History
+from cumulus.process.ranks import global_rank
+from cumulus.profiles.history import History
+from cumulus.profiles.profile import Profile
+from cumulus.runs.attempt import Attempt
 from cumulus.vram.nvml import NoDriverError, read_gpus
-from cumulus.vram.profile import Profile
 
 OUT_OF_MEMORY_PHRASES = (
     "CUDA out of memory",

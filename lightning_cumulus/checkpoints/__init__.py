@@ -1,1 +1,1 @@
-"""Writing and reading Lightning checkpoints."""
+"""Lightning's own way to save and load checkpoints, and using one outside its fit."""

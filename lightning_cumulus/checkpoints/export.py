@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from cumulus.storage import Location
-from lightning_cumulus.checkpoints import left_out
-from lightning_cumulus.checkpoints.files import KEY
+from cumulus.storage.locations import Location
+from cumulus.training.saving import left_out
+from cumulus.training.saving.files import KEY
 from lightning_cumulus.checkpoints.io import CumulusCheckpointIO, write_whole
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from cumulus.checkpoints import CheckpointStore
 from cumulus.errors import InputError
-from cumulus.files import replacing
-from cumulus.storage import Location
-from lightning_cumulus.checkpoints import shards
-from lightning_cumulus.checkpoints.background import Background
-from lightning_cumulus.checkpoints.files import MAIN_FILE, check_version, write
+from cumulus.storage.checkpoints import CheckpointStore
+from cumulus.storage.files import replacing
+from cumulus.storage.locations import Location
+from cumulus.training.saving import shards
+from cumulus.training.saving.background import Background
+from cumulus.training.saving.files import MAIN_FILE, check_version, write
 
 
 class CumulusCheckpointIO(CheckpointIO):

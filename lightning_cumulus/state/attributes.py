@@ -12,9 +12,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection, SumMetric
 
+from cumulus.training.state import plain
+from cumulus.training.state.outline import is_library, outline
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.state import plain
-from lightning_cumulus.state.outline import is_library, outline
 from lightning_cumulus.state.owners import MOST_BYTES, HookOwner, Owner, Submodule, inherited_names
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
-from lightning_cumulus.data.randomness import Generators, is_generator
-from lightning_cumulus.state.outline import is_dense
+from cumulus.training.data.randomness import Generators, is_generator
+from cumulus.training.state.outline import is_dense
 
 _MOST_BUFFER_BYTES = 16 * 2**20
 

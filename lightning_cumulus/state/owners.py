@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric, MetricCollection
 
-from lightning_cumulus.state import plain
-from lightning_cumulus.state.outline import is_dense, is_library, outline
+from cumulus.training.state import plain
+from cumulus.training.state.outline import is_dense, is_library, outline
 
 MOST_BYTES = 32 * 2**20
 """For each attribute of the module or a callback, and for those of all submodules together."""

@@ -2,23 +2,26 @@
 
 import logging
 import pickle
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
+from tqdm.auto import tqdm
 
+from cumulus.process.signals import StopFlag
+from cumulus.training.agreement import Ranks
+from cumulus.training.data.loaders import Observer
+from cumulus.training.saving import left_out, shards
+from cumulus.training.saving.files import FORMAT_VERSION, KEY, check_version
+from cumulus.training.state import packing, pruning
+from cumulus.training.state.buckets import BucketOrder
+from cumulus.training.state.outline import outline
 from lightning_cumulus.adapter import Internals, load_loop_state, loop_data, loop_state
-from lightning_cumulus.checkpoints import left_out, shards
-from lightning_cumulus.checkpoints.files import FORMAT_VERSION, KEY, check_version
-from lightning_cumulus.data.feed import Feed
-from lightning_cumulus.data.loaders import Observer
 from lightning_cumulus.options import Options
-from lightning_cumulus.ranks import Ranks
-from lightning_cumulus.signals import StopFlag
-from lightning_cumulus.state import optimizers, packing, pruning
+from lightning_cumulus.state import optimizers
 from lightning_cumulus.state.attributes import Attributes, map_style_dataset
-from lightning_cumulus.state.buckets import BucketOrder
+from lightning_cumulus.state.feed import Feed
 from lightning_cumulus.state.module import Randomness, has_cudnn_dropout, load_module_state, module_state
-from lightning_cumulus.state.outline import outline
 from lightning_cumulus.state.start_hooks import StartHooks, has_own_start_hooks
 from lightning_cumulus.state.weights import Weights
 
@@ -34,7 +37,7 @@ class Progress:
     def __init__(self, internals: Internals, ranks: Ranks, options: Options, flag: StopFlag) -> None:
         self._internals, self._trainer, self._ranks, self._options = internals, internals.trainer, ranks, options
         self._differences: list[str] = []
-        observer = Observer(self._differences.append, flag.is_set, shows_progress=ranks.is_first)
+        observer = Observer(self._differences.append, flag.is_set, self._with_progress_bar)
         self._train, self._validation = (Feed(loop, observer) for loop in loop_data(internals))
         self._seed = torch.initial_seed()
         self._optimizer_settings: list[dict[str, Any]] = []
@@ -166,6 +169,11 @@ class Progress:
                 "`on_save_checkpoint`, or in the `state_dict` of a callback or the DataModule."
             )
         return notices
+
+    def _with_progress_bar(self, batches: range) -> Iterable[int]:
+        hidden = not (self._ranks.is_first and batches)
+        bar: Iterable[int] = tqdm(batches, "Replaying batches that were already seen", disable=hidden)
+        return bar
 
     def _own_state(self, stage: Stage) -> dict[str, Any]:
         """What may differ between ranks."""

@@ -7,10 +7,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from cumulus.snapshot import snapshot
+from cumulus.storage.snapshot import snapshot
+from cumulus.training.state.outline import is_library
 from lightning_cumulus.adapter import Internals
 from lightning_cumulus.state.module import Randomness
-from lightning_cumulus.state.outline import is_library
 
 _HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 

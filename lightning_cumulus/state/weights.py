@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cumulus.snapshot import snapshot
+from cumulus.storage.snapshot import snapshot
+from cumulus.training.saving.files import KEY
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.checkpoints.files import KEY
 
 
 class Weights:

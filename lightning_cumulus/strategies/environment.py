@@ -11,7 +11,7 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 
 
 @dataclass(frozen=True)
-class Launch:
+class RankLayout:
     nodes: int
     ranks_per_node: int
 
@@ -40,14 +40,14 @@ class _Srun(SLURMEnvironment):
         """The strategy takes both from Slurm."""
 
 
-def external_launch() -> Launch | None:
+def external_launch() -> RankLayout | None:
     """The ranks that something else has started. A Cumulus job sets the variables that torchrun does."""
     if TorchElasticEnvironment.detect():
         size, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        return Launch(size // per_node, per_node)
+        return RankLayout(size // per_node, per_node)
     if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) > 1:
         nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", "1"))
-        return Launch(nodes, tasks // nodes)
+        return RankLayout(nodes, tasks // nodes)
     return None
 
 

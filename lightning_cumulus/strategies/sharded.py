@@ -9,9 +9,9 @@ from lightning.pytorch import Trainer
 from torch.distributed.device_mesh import init_device_mesh
 
 from cumulus.errors import InputError
-from lightning_cumulus.checkpoints import shards
-from lightning_cumulus.checkpoints.layouts import Sharded
-from lightning_cumulus.ranks import Ranks
+from cumulus.training.agreement import Ranks
+from cumulus.training.saving import shards
+from cumulus.training.saving.layouts import Sharded
 from lightning_cumulus.strategies.ddp import CumulusStrategy
 
 

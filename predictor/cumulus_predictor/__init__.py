@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import cumulus.moved  # noqa: F401
+
 if TYPE_CHECKING:
-    from cumulus.workload import Workload
     from cumulus_predictor.catalogue.gpus import gpu_memory_bytes
     from cumulus_predictor.estimation import estimate
     from cumulus_predictor.hints import workload_from_hints
-    from cumulus_predictor.refitting import refit_if_due
+    from cumulus_predictor.kinds.workload import Workload
+    from cumulus_predictor.learning.refitting import refit_if_due
     from cumulus_predictor.rehearsal.estimation import rehearse
     from cumulus_predictor.rehearsal.largest import rehearse_largest
     from cumulus_predictor.rehearsal.result import Rehearsal
@@ -35,11 +37,11 @@ _MODULES = {
     "Estimate": "cumulus_predictor.result",
     "Rehearsal": "cumulus_predictor.rehearsal.result",
     "RehearsalError": "cumulus_predictor.rehearsal.runner",
-    "Workload": "cumulus.workload",
+    "Workload": "cumulus_predictor.kinds.workload",
     "estimate": "cumulus_predictor.estimation",
     "estimate_repeat": "cumulus_predictor.repeats",
     "gpu_memory_bytes": "cumulus_predictor.catalogue.gpus",
-    "refit_if_due": "cumulus_predictor.refitting",
+    "refit_if_due": "cumulus_predictor.learning.refitting",
     "rehearse": "cumulus_predictor.rehearsal.estimation",
     "rehearse_largest": "cumulus_predictor.rehearsal.largest",
     "workload_from_hints": "cumulus_predictor.hints",

@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from cumulus.errors import CumulusError, InputError
-from cumulus.home import Home
-from cumulus.workload import Workload
+from cumulus.storage.home import Home
 from cumulus_predictor import formula, repeats
-from cumulus_predictor.catalogue.models import factory_model
-from cumulus_predictor.learning.correction import Correction, current_correction, log_factor, spread
-from cumulus_predictor.learning.features import features
+from cumulus_predictor.correction.features import features
+from cumulus_predictor.correction.trees import Correction, current_correction, log_factor, spread
+from cumulus_predictor.kinds.factory.model import factory_model
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.footprint import Footprint, footprint
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS, Timeline
 from cumulus_predictor.plan import Plan
@@ -102,11 +102,13 @@ def _by_formula(plan: Plan) -> Footprint | None:
 
 
 def _swept(plans: Sequence[Plan]) -> dict[Plan, Footprint | CumulusError | None]:
-    from cumulus_predictor.sweep import Sweep, sweep_for, sweep_key
+    from cumulus_predictor.formula.polynomials import family_of
+    from cumulus_predictor.formula.sweep import Sweep, sweep_for
 
     groups: dict[Hashable, list[Plan]] = {}
     for plan in plans:
-        groups.setdefault(_guarded(sweep_key, plan), []).append(plan)
+        if not plan.model.is_factory:
+            groups.setdefault(_guarded(family_of, plan), []).append(plan)
     results: dict[Plan, Footprint | CumulusError | None] = {}
     for key, group in groups.items():
         if _guarded(formula.knows, group[0]) is True:
@@ -150,8 +152,7 @@ def _allowance(plan: Plan, tensors: dict[str, int]) -> float:
     per_batch = sum(tensors.get(kind, 0) for kind in (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH))
     # The peak may be in the optimizer's step, where none of that is live.
     per_batch = max(per_batch, sum(tensors.values()) // 10)
-    # A factory brings its own batch, and a pipeline's text encoders set the length of its prompts.
-    settled = _WIDENING if plan.model.is_factory else ("sequence_length",) if plan.model.is_diffusion else ()
-    widening = sum(share for name, share in _WIDENING.items() if name in plan.assumed and name not in settled)
+    guessed = plan.assumed.keys() - plan.model.settled
+    widening = sum(share for name, share in _WIDENING.items() if name in guessed)
     overall = _WIDENING_FOR_SKETCH * plan.model.sketched + _WIDENING_FOR_PRECISION * ("weights_dtype" in plan.assumed)
     return widening * per_batch + overall * sum(tensors.values())

@@ -2,31 +2,24 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from cumulus.errors import InputError, suggest
-from cumulus.workload import Workload, precision_dtypes, read_count, read_flag, read_parameters
-from cumulus_predictor.catalogue import sketch
 from cumulus_predictor.catalogue.models import catalogue_entries, load_model
+from cumulus_predictor.kinds.readers import precision_dtypes, read_flag, read_parameters
+from cumulus_predictor.kinds.workload import KINDS, SETTINGS, Workload
 
-_SIZES = {
-    "num_layers": ("num_hidden_layers", 1024),
-    "hidden_dim": ("hidden_size", 2**20),
-    "num_heads": ("num_attention_heads", 2**16),
-    "vocab_size": ("vocab_size", 2**24),
-}
-_ARCHITECTURE_TYPES = ("transformer", "diffusion")
 _WORKLOAD_TYPES = ("training", "finetuning", "inference")
-_SHARED_KEYS = ("lora_rank", "lora_targets", "quantization", "head")
-_ARCHITECTURE_KEYS = ("architecture_type", "base_model", "total_params", *_SIZES, *_SHARED_KEYS)
-_SET_ELSEWHERE = ("model", "config", "parameters", "mode", "gpu_count")
+_KINDS = {kind.architecture_type: kind for kind in KINDS.values() if kind.architecture_type}
+_SHARED_KEYS = tuple(name for name, setting in SETTINGS.items() if "model_architecture" in setting.hints)
+_SIZE_KEYS = tuple(key for kind in _KINDS.values() for key in kind.size_hints)
+_ARCHITECTURE_KEYS = ("architecture_type", "base_model", "total_params", *_SIZE_KEYS, *_SHARED_KEYS)
 _TRAINING_KEYS = (
     *("precision", "peft", "cfg_scale"),
-    *(item.name for item in fields(Workload) if item.name not in _SET_ELSEWHERE),
+    *(name for name, setting in SETTINGS.items() if "training_config" in setting.hints),
 )
 _USUAL_RANK = 16
-_USUAL_PIPELINES = ("sd15", "sdxl", "sd3.5-large", "flux-dev")
 
 
 def workload_from_hints(
@@ -46,7 +39,7 @@ def workload_from_hints(
         raise InputError("workload_type", workload_type, "is not known", suggest(workload_type, _WORKLOAD_TYPES))
     values = {key: architecture[key] for key in _SHARED_KEYS if key in architecture} | training
     values |= {**_model(architecture), "mode": workload_type, "gpu_count": gpu_count}
-    if workload_type != "inference":
+    if workload_type != "inference" and "trainer" not in values:
         values.setdefault("late_zero_grad", True)  # Lightning's order, which never needs less than the other.
     values["lora_rank"] = rank = _lora_rank(values.get("lora_rank"), training.get("peft"))
     if "precision" in training:
@@ -75,26 +68,15 @@ def _checked(name: str, hints: Mapping[str, Any] | None, keys: tuple[str, ...]) 
 
 def _model(architecture: dict[str, Any]) -> dict[str, Any]:
     kind = architecture.get("architecture_type", "transformer")
-    if kind not in _ARCHITECTURE_TYPES:
-        raise InputError("architecture_type", kind, "is not known", suggest(kind, _ARCHITECTURE_TYPES))
-    sizes = {
-        key: read_count(hint, architecture[hint], largest)
-        for hint, (key, largest) in _SIZES.items()
-        if hint in architecture
-    }
+    if kind not in tuple(_KINDS):
+        raise InputError("architecture_type", kind, "is not known", suggest(kind, _KINDS))
     total = read_parameters("total_params", architecture["total_params"]) if "total_params" in architecture else 0
     if "base_model" in architecture:
         return {"model": architecture["base_model"]}
-    if kind == "diffusion":
-        if not total:
-            problem = "does not say which diffusion model"
-            raise InputError("model_architecture", architecture, problem, "Add base_model or total_params.")
-        counts = {entry["names"][0]: entry["parameters"] for entry in catalogue_entries()}
-        nearest = min(_USUAL_PIPELINES, key=lambda name: max(counts[name] / total, total / counts[name]))
-        return {"model": nearest, "parameters": total}
     if not architecture.keys() - _SHARED_KEYS:
         return {}
-    return {"config": {"model_type": sketch.MODEL_TYPE, **sizes}, "parameters": total or None}
+    catalogued = {entry["names"][0]: entry["parameters"] for entry in catalogue_entries()}
+    return _KINDS[kind].hinted(architecture, total, catalogued)
 
 
 def _lora_rank(given: Any, peft: object) -> int | None:
@@ -109,7 +91,7 @@ def _lora_rank(given: Any, peft: object) -> int | None:
 
 
 def _check_type(kind: str | None, workload: Workload) -> None:
-    actual = "diffusion" if load_model(workload).is_diffusion else "transformer"
+    actual = load_model(workload).architecture_type
     if kind not in (None, actual):
         raise InputError("architecture_type", kind, f"does not match {workload.model!r}", f"Use {actual!r}.")
 

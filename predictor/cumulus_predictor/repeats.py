@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
+from cumulus.profiles.history import History
+from cumulus.profiles.profile import Profile
+from cumulus.storage.home import Home
 from cumulus.units import GIB, MIB
-from cumulus.vram.history import History
-from cumulus.vram.profile import Profile
-from cumulus.workload import Workload
 from cumulus_predictor.catalogue.gpus import find_gpu
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, Estimate
 
@@ -26,7 +26,7 @@ _GROWTH_AFTER_OOM = 1.5
 _OWN_FAULT = 0.8
 
 # A query that leaves these open matches a run with any value for them.
-_CIRCUMSTANCES = ("torch_version", "transformers_version", "config")
+_CIRCUMSTANCES = ("torch_version", "transformers_version", "config", "trainer")
 
 
 def estimate_repeat(fingerprint: str, prior: Estimate | None = None, *, home: Home | None = None) -> Estimate | None:

@@ -3,22 +3,20 @@
 import inspect
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from cumulus.errors import InputError
-from cumulus.files import expand_home
-from cumulus.home import Home
-from cumulus_scheduler.backends import open_backend
-from cumulus_scheduler.jobs import JobFolder, UnknownJobError
-from cumulus_scheduler.reports import JobReport, JobStatus, NodeReport
-from cumulus_scheduler.results import Results, result_path
-from cumulus_scheduler.settings import Settings
-from cumulus_scheduler.spec import JobSpec
-from cumulus_scheduler.submission import Submission
-from cumulus_scheduler.validation import validate
+from cumulus.storage.files import expand_home
+from cumulus.storage.home import Home
+from cumulus_scheduler.backends.registry import JobOptions, Settings, open_backend
+from cumulus_scheduler.jobs.folder import PARTS, JobFolder, Part, UnknownJobError
+from cumulus_scheduler.jobs.reports import JobReport, JobStatus, NodeReport
+from cumulus_scheduler.jobs.results import Results, result_path
+from cumulus_scheduler.jobs.spec import JobSpec
+from cumulus_scheduler.submit.submission import Submission
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,7 +83,7 @@ class CumulusClient:
 
         return api_key(self.home, os.environ)
 
-    @_takes(JobSpec)
+    @_takes(JobOptions)
     def submit(self, script: object = None, **options: object) -> SubmittedJob:
         """Snapshot the script's code, size the job and queue it. Bad input raises InputError and queues nothing."""
         submission = self._prepare(script, options)
@@ -95,7 +93,7 @@ class CumulusClient:
         task_ids = [job.job_id for job in submission.jobs]
         return SubmittedJob(submission.job_id, task_ids, first.sizing, first.estimate, first.simulated)
 
-    @_takes(JobSpec)
+    @_takes(JobOptions)
     def dry_run(self, script: object = None, **options: object) -> DryRun:
         """What `submit` would take along, ask for and do."""
         submission = self._prepare(script, options)
@@ -144,7 +142,7 @@ class CumulusClient:
         deadline = _deadline(timeout)
         while True:
             has_ended = self.get_job(job_id).status.is_final
-            url = tunnel_url(self.home, self.settings, self.folder(job_id))
+            url = tunnel_url(self.home, self.settings, self.folder(job_id, parts=()))
             if url or has_ended or (left := deadline - time.monotonic()) <= 0:
                 return url
             time.sleep(min(left, self.poll_seconds))
@@ -174,7 +172,7 @@ class CumulusClient:
         self._backend.hold(self._unfinished_ids(job_id), False)
 
     def set_priority(self, job_id: str, priority: int) -> None:
-        checked = validate(JobSpec, {"script": "", "priority": priority}, "option").priority
+        checked = JobSpec.validated({"script": "", "priority": priority}, "option").priority
         self._backend.set_priority(self._unfinished_ids(job_id), checked)
 
     def clean(self, older_than: str | float = "30d", *, dry_run: bool = False, force: bool = False) -> list[str]:
@@ -183,7 +181,7 @@ class CumulusClient:
         What MLflow lacks of them is sent first. If that fails the job stays, with a warning. `force` skips this.
         MLflow, the profile history and `storage` keep what they have.
         """
-        from cumulus_scheduler.cleaning import clean, cutoff_for
+        from cumulus_scheduler.backends.cleanup import clean, cutoff_for
 
         return clean(self.home, self._backend, cutoff_for(older_than), dry_run=dry_run, force=force)
 
@@ -197,17 +195,13 @@ class CumulusClient:
     def undrain(self, *targets: str) -> None:
         self._backend.drain([str(target) for target in targets], False)
 
-    def folder(self, job_id: str) -> JobFolder:
-        return JobFolder.of(self.home, job_id)
+    def folder(self, job_id: str, *, parts: Sequence[Part] = PARTS) -> JobFolder:
+        """The job's folder on this machine. Where jobs write elsewhere, only `parts` are brought up to date."""
+        return self._backend.fetch(job_id, parts)
 
     def _prepare(self, script: object, options: dict[str, object]) -> Submission:
-        spec = validate(JobSpec, {"script": script, **options}, "option")
-        submission = Submission.prepare(spec, self.home, self.settings, self._gpu_models)
-        self._backend.check(submission.jobs)
-        return submission
-
-    def _gpu_models(self) -> list[str]:
-        return [gpu.model for node in self._backend.nodes() for gpu in node.gpus]
+        given = JobOptions.validated({"script": script, **options}, "option")
+        return Submission.prepare(given, self.home, self.settings, self._backend)
 
     def _tasks(self, job_id: str) -> list[JobReport]:
         """Unlike `list_jobs`, this does not take None for all jobs."""

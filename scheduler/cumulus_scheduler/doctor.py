@@ -12,16 +12,14 @@ from importlib import metadata
 from typing import Literal
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.tracking.outbox import outbox
 from cumulus.units import GIB, format_size
 from cumulus.vram.nvml import NoDriverError, survey_gpus
-from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.cleanup import standalone_notice
 from cumulus_scheduler.backends.local.machine import is_exclusive
-from cumulus_scheduler.bundling.images import NoRuntimeError, find_runtime
-from cumulus_scheduler.cleaning import standalone_notice
-from cumulus_scheduler.client import CumulusClient
-from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.backends.registry import Settings, open_backend
+from cumulus_scheduler.environments.images import NoRuntimeError, find_runtime
 
 State = Literal["ok", "missing", "broken"]
 """What is "missing" is needed only for some uses."""
@@ -114,11 +112,8 @@ def _rehearsal() -> tuple[State, str]:
 
 
 def _scheduler() -> tuple[State, str]:
-    if (client := CumulusClient()).settings.backend == "slurm":
-        nodes = client.list_nodes()
-        return "ok", f"Slurm, with {len(nodes)} nodes and {sum(len(node.gpus) for node in nodes)} GPUs"
-    pid = DaemonControl(Home.locate()).pid()
-    return "ok", "not running; it starts with the first job" if pid is None else f"running, as process {pid}"
+    home = Home.locate()
+    return "ok", open_backend(home, Settings.load(home)).describe()
 
 
 def _containers() -> tuple[State, str]:

@@ -67,7 +67,7 @@ def losses(output, unit):
 
 def test_every_example_is_tested_and_listed():
     names = {path.name for path in EXAMPLES.iterdir() if path.is_dir()}
-    # The last needs PyTorch's CUDA build, so tests/rehearsal runs it.
+    # The last needs PyTorch's CUDA build, so the tests of rehearsal run it.
     assert names == {*re.findall(r'example\("(\w+)"\)', Path(__file__).read_text()), "trl_sft"}
     assert names == set(re.findall(r"^\| \[(\w+)\]", (EXAMPLES / "README.md").read_text(), re.MULTILINE))
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from cumulus.attempt import Attempt
 from cumulus.errors import NewerFormatError
+from cumulus.runs.attempt import Attempt
 from cumulus.tracking.destination import Destination
-from cumulus.tracking.progress import Progress, has_news
+from cumulus.tracking.progress import Shipped, has_news
 from cumulus.units import GIB
 from cumulus_scheduler.backends.local.reservations import Reservations
-from cumulus_scheduler.supervision.records import AttemptFiles
-from cumulus_scheduler.timeline import read_timeline
+from cumulus_scheduler.jobs.attempts import AttemptFiles
+from cumulus_scheduler.jobs.timeline import read_timeline
 
 STORED = Path(__file__).with_name("scheduler")
 READERS = {
@@ -48,7 +48,7 @@ def test_a_finished_job_opens_whole(cluster, jobs):
     assert [moment.status for moment in read_timeline(folder)] == ["pending", "running", "succeeded"]
     assert folder.job().estimate["required_bytes"] == report.vram_bytes
     assert (folder.environment()["NOTE"], Destination.load(folder).secrets) == ("an example", ["an example"])
-    assert len(Progress.load(folder).mlflow_run_id) == 32
+    assert len(Shipped.load(folder).mlflow_run_id) == 32
     assert not has_news(folder)
 
 

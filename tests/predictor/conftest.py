@@ -2,7 +2,7 @@
 
 import pytest
 
-from cumulus.workload import Workload
+from cumulus_predictor.kinds.workload import Workload
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "granite", "phi3", "gemma", "gemma2", "gemma3_text")
 FAMILIES = (

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from cumulus_scheduler.backends.registry import JobOptions, Settings
 from cumulus_scheduler.cli import COMMANDS
-from cumulus_scheduler.settings import Settings
-from cumulus_scheduler.spec import JobSpec
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md"), *ROOT.glob("data/*.md")]
@@ -62,7 +61,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_setting_and_command_is_in_the_manual():
     words = {word for page in ROOT.glob("docs/*.md") for word in re.findall(r"\w+", page.read_text())}
-    names = [item.name for kind in (JobSpec, Settings) for item in fields(kind)]
+    names = [item.name for kind in (JobOptions, Settings) for item in fields(kind)]
 
     assert [
         name for name in [*names, *(name for group in COMMANDS.values() for name in group)] if name not in words

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from mlflow_runs import prepare_database, runs
 from waiting import until
 

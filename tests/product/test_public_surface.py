@@ -11,12 +11,12 @@ from pathlib import Path
 
 import typer
 
-from cumulus.artifacts import Artifacts
+from cumulus.integrations.loops.artifacts import Artifacts
+from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.cli import build_app
 from cumulus_scheduler.client import DryRun, SubmittedJob
-from cumulus_scheduler.reports import GpuReport, JobReport, JobStatus, NodeReport
-from cumulus_scheduler.results import Results
-from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.jobs.reports import GpuReport, JobReport, JobStatus, NodeReport
+from cumulus_scheduler.jobs.results import Results
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ("cumulus", "cumulus_predictor", "lightning_cumulus")

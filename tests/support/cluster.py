@@ -11,7 +11,7 @@ import psutil
 
 from cumulus import CumulusClient
 from cumulus_scheduler.backends.local.control import DaemonControl
-from cumulus_scheduler.supervision.records import AttemptFiles
+from cumulus_scheduler.jobs.attempts import AttemptFiles
 from waiting import until
 
 OCCUPANT = """

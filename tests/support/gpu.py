@@ -2,7 +2,7 @@
 
 import os
 
-from cumulus.vram.history import History
+from cumulus.profiles.history import History
 
 ON_STAND_IN = "STAND_IN_FOLDER" in os.environ
 

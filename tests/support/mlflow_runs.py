@@ -5,7 +5,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.tracking import mlflow_store
 
 _scratch = tempfile.TemporaryDirectory()

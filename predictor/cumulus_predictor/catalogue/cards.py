@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cumulus.errors import InputError
 from cumulus.units import GIB, MIB
-from cumulus_predictor.catalogue.gpus import Gpu, require_gpu
+from cumulus_predictor.catalogue.gpus import GpuModel, require_gpu
 
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([gm])i?b?", re.IGNORECASE)
 _LARGEST_GIB = 4096
@@ -20,7 +20,7 @@ class Card:
     half_dtype: str = "bf16"
 
     @classmethod
-    def of(cls, gpu: Gpu) -> "Card":
+    def of(cls, gpu: GpuModel) -> "Card":
         return cls(gpu.name, gpu.usable_bytes, gpu.name, "bf16" if gpu.capability >= (8, 0) else "fp16")
 
     @classmethod

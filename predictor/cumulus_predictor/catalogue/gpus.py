@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from cumulus.errors import InputError, suggest
+from cumulus.profiles.profile import STAND_IN_MARK
 from cumulus.units import MIB
-from cumulus.vram.profile import STAND_IN_MARK
 from cumulus.vram.shares import context_bytes
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuModel:
     name: str
     memory_mib: int
     """The total that nvidia-smi shows, with ECC as shipped."""
@@ -39,62 +39,62 @@ class Gpu:
 
 # A name without a size means the first entry that has it, which is the smaller card: that errs on the safe side.
 GPUS = (
-    Gpu("RTX-2060", 6144, (7, 5)),
-    Gpu("RTX-2060-Super", 8192, (7, 5)),
-    Gpu("RTX-2080", 8192, (7, 5), ("2080super", "2070", "2070super")),
-    Gpu("RTX-4060Ti-8GB", 8188, (8, 9)),
-    Gpu("RTX-3070", 8192, (8, 6)),
-    Gpu("RTX-4060", 8188, (8, 9)),
-    Gpu("RTX-3080", 10240, (8, 6)),
-    Gpu("GTX-1080Ti", 11264, (6, 1)),
-    Gpu("RTX-2080Ti", 11264, (7, 5)),
-    Gpu("RTX-3060", 12288, (8, 6)),
-    Gpu("RTX-3080Ti", 12288, (8, 6)),
-    Gpu("RTX-4070", 12282, (8, 9), ("4070super",)),
-    Gpu("RTX-4070Ti", 12282, (8, 9)),
-    Gpu("RTX-5070", 12227, (12, 0)),
-    Gpu("T4", 15360, (7, 5)),
-    Gpu("P100", 16384, (6, 0)),
-    Gpu("V100-16GB", 16384, (7, 0), ("v100",)),
-    Gpu("RTX-3080Ti-Laptop", 16384, (8, 6)),
-    Gpu("RTX-A4000", 16376, (8, 6)),
-    Gpu("RTX-4060Ti-16GB", 16380, (8, 9)),
-    Gpu("RTX-4070Ti-Super", 16376, (8, 9)),
-    Gpu("RTX-4080", 16376, (8, 9), ("4080super",)),
-    Gpu("RTX-4090-Laptop", 16376, (8, 9)),
-    Gpu("RTX-5070Ti", 16303, (12, 0)),
-    Gpu("RTX-5080", 16303, (12, 0)),
-    Gpu("RTX-A4500", 20470, (8, 6)),
-    Gpu("RTX-4000-Ada", 20475, (8, 9)),
-    Gpu("P40", 23040, (6, 1)),
-    Gpu("RTX-6000", 23040, (7, 5)),
-    Gpu("A10G", 23028, (8, 6)),
-    Gpu("A10", 23028, (8, 6)),
-    Gpu("L4", 23034, (8, 9)),
-    Gpu("A30", 24576, (8, 0)),
-    Gpu("Titan-RTX", 24576, (7, 5)),
-    Gpu("RTX-3090", 24576, (8, 6), ("3090ti",)),
-    Gpu("RTX-A5000", 24564, (8, 6)),
-    Gpu("RTX-4090", 24564, (8, 9), ("4090d",)),
-    Gpu("V100-32GB", 32768, (7, 0), ("v100s", "v100l")),
-    Gpu("RTX-5000-Ada", 32760, (8, 9)),
-    Gpu("RTX-5090", 32607, (12, 0)),
-    Gpu("A100-40GB", 40960, (8, 0), ("a100",)),
-    Gpu("A40", 46068, (8, 6)),
-    Gpu("L20", 46068, (8, 9)),
-    Gpu("L40", 46068, (8, 9)),
-    Gpu("L40S", 46068, (8, 9)),
-    Gpu("RTX-8000", 46080, (7, 5)),
-    Gpu("RTX-A6000", 49140, (8, 6)),
-    Gpu("RTX-6000-Ada", 49140, (8, 9)),
-    Gpu("A100-80GB", 81920, (8, 0), ("a100l", "a800")),
-    Gpu("H100", 81559, (9, 0), ("h800",)),
-    Gpu("H100-NVL", 95830, (9, 0), ("h100",)),
-    Gpu("H20", 97871, (9, 0)),
-    Gpu("GH200", 97871, (9, 0)),
-    Gpu("RTX-PRO-6000", 97887, (12, 0)),
-    Gpu("H200", 143771, (9, 0), ("h200nvl",)),
-    Gpu("B200", 183359, (10, 0)),
+    GpuModel("RTX-2060", 6144, (7, 5)),
+    GpuModel("RTX-2060-Super", 8192, (7, 5)),
+    GpuModel("RTX-2080", 8192, (7, 5), ("2080super", "2070", "2070super")),
+    GpuModel("RTX-4060Ti-8GB", 8188, (8, 9)),
+    GpuModel("RTX-3070", 8192, (8, 6)),
+    GpuModel("RTX-4060", 8188, (8, 9)),
+    GpuModel("RTX-3080", 10240, (8, 6)),
+    GpuModel("GTX-1080Ti", 11264, (6, 1)),
+    GpuModel("RTX-2080Ti", 11264, (7, 5)),
+    GpuModel("RTX-3060", 12288, (8, 6)),
+    GpuModel("RTX-3080Ti", 12288, (8, 6)),
+    GpuModel("RTX-4070", 12282, (8, 9), ("4070super",)),
+    GpuModel("RTX-4070Ti", 12282, (8, 9)),
+    GpuModel("RTX-5070", 12227, (12, 0)),
+    GpuModel("T4", 15360, (7, 5)),
+    GpuModel("P100", 16384, (6, 0)),
+    GpuModel("V100-16GB", 16384, (7, 0), ("v100",)),
+    GpuModel("RTX-3080Ti-Laptop", 16384, (8, 6)),
+    GpuModel("RTX-A4000", 16376, (8, 6)),
+    GpuModel("RTX-4060Ti-16GB", 16380, (8, 9)),
+    GpuModel("RTX-4070Ti-Super", 16376, (8, 9)),
+    GpuModel("RTX-4080", 16376, (8, 9), ("4080super",)),
+    GpuModel("RTX-4090-Laptop", 16376, (8, 9)),
+    GpuModel("RTX-5070Ti", 16303, (12, 0)),
+    GpuModel("RTX-5080", 16303, (12, 0)),
+    GpuModel("RTX-A4500", 20470, (8, 6)),
+    GpuModel("RTX-4000-Ada", 20475, (8, 9)),
+    GpuModel("P40", 23040, (6, 1)),
+    GpuModel("RTX-6000", 23040, (7, 5)),
+    GpuModel("A10G", 23028, (8, 6)),
+    GpuModel("A10", 23028, (8, 6)),
+    GpuModel("L4", 23034, (8, 9)),
+    GpuModel("A30", 24576, (8, 0)),
+    GpuModel("Titan-RTX", 24576, (7, 5)),
+    GpuModel("RTX-3090", 24576, (8, 6), ("3090ti",)),
+    GpuModel("RTX-A5000", 24564, (8, 6)),
+    GpuModel("RTX-4090", 24564, (8, 9), ("4090d",)),
+    GpuModel("V100-32GB", 32768, (7, 0), ("v100s", "v100l")),
+    GpuModel("RTX-5000-Ada", 32760, (8, 9)),
+    GpuModel("RTX-5090", 32607, (12, 0)),
+    GpuModel("A100-40GB", 40960, (8, 0), ("a100",)),
+    GpuModel("A40", 46068, (8, 6)),
+    GpuModel("L20", 46068, (8, 9)),
+    GpuModel("L40", 46068, (8, 9)),
+    GpuModel("L40S", 46068, (8, 9)),
+    GpuModel("RTX-8000", 46080, (7, 5)),
+    GpuModel("RTX-A6000", 49140, (8, 6)),
+    GpuModel("RTX-6000-Ada", 49140, (8, 9)),
+    GpuModel("A100-80GB", 81920, (8, 0), ("a100l", "a800")),
+    GpuModel("H100", 81559, (9, 0), ("h800",)),
+    GpuModel("H100-NVL", 95830, (9, 0), ("h100",)),
+    GpuModel("H20", 97871, (9, 0)),
+    GpuModel("GH200", 97871, (9, 0)),
+    GpuModel("RTX-PRO-6000", 97887, (12, 0)),
+    GpuModel("H200", 143771, (9, 0), ("h200nvl",)),
+    GpuModel("B200", 183359, (10, 0)),
 )
 COMMON_GPUS = ("T4", "L4", "RTX-4090", "RTX-5090", "A100-40GB", "L40S", "A100-80GB", "H100", "H200", "B200")
 
@@ -110,7 +110,7 @@ def _key(name: str) -> tuple[str, int | None]:
 
 
 @lru_cache(maxsize=256)
-def find_gpu(name: str) -> Gpu | None:
+def find_gpu(name: str) -> GpuModel | None:
     """The card that NVML, Slurm or a person calls `name`."""
     letters, gigabytes = _key(name)
     for gpu in GPUS:
@@ -120,7 +120,7 @@ def find_gpu(name: str) -> Gpu | None:
     return None
 
 
-def require_gpu(name: str) -> Gpu:
+def require_gpu(name: str) -> GpuModel:
     if gpu := find_gpu(name):
         return gpu
     fix = suggest(name, [gpu.name.lower() for gpu in GPUS])

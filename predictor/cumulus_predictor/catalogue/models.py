@@ -3,107 +3,32 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from cumulus.errors import InputError, suggest
-from cumulus.files import check_format
-from cumulus.workload import Workload
-from cumulus_predictor.catalogue import sketch
+from cumulus.storage.files import check_format
+from cumulus_predictor.kinds.diffusion.model import DENOISER_FOLDERS
+from cumulus_predictor.kinds.language import sketch
+from cumulus_predictor.kinds.language.model import Transformer
+from cumulus_predictor.kinds.model import Config, Model
+from cumulus_predictor.kinds.workload import KINDS, Workload
 
 FORMAT_VERSION = 1
-DENOISER_FOLDERS = ("unet", "transformer", "denoiser")
 COMPONENT_FOLDERS = (*DENOISER_FOLDERS, "vae", "text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
 _NOT_A_NETWORK = re.compile("Scheduler|Tokenizer|Processor|Extractor|SafetyChecker|Guidance")
 _LARGEST_CONFIG_BYTES = 2**24
-_TEXT_WIDTH_KEYS = (
-    *("encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_embed_dim"),
-    *("cap_feat_dim", "text_dim", "cross_attention_dim"),
-)
-# These video models have an image model's VAE, which takes one frame at a time.
-_FRAME_BY_FRAME = ("UNetSpatioTemporal", "UNetMotion", "UNet3D", "Latte")
-# In frames and pixels, where the VAE's config does not say it in the usual way, or may be left out.
-_COMPRESSIONS = {"LTX": (8, 32), "Mochi": (6, 8), "HunyuanVideo15": (4, 16), "HunyuanImage": (1, 32)}
-
-Config = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Model:
-    """A transformers model, or a diffusion pipeline whose denoiser `config` describes."""
-
-    name: str
-    config: Config
-    vae: Config | None = None
-    text_encoders: tuple[Config, ...] = ()
-    sketched: bool = False
-    """Parts of the shape were made up to fit a few hints."""
-    uncounted: tuple[str, ...] = ()
-    """Networks that a pipeline's index lists, and that are neither of the above or have no config."""
-
-    @cached_property
-    def as_text(self) -> str:
-        """Equal for models with the same configs."""
-        return json.dumps([self.config, self.vae, self.text_encoders])
-
-    @property
-    def is_diffusion(self) -> bool:
-        return "_class_name" in self.config
-
-    @property
-    def is_video(self) -> bool:
-        return self.architecture.endswith("3DModel") or self.architecture.startswith(_FRAME_BY_FRAME)
-
-    @property
-    def is_factory(self) -> bool:
-        """A user's own code, named as FILE.py:FACTORY. It has no config."""
-        return not self.config
-
-    @property
-    def architecture(self) -> str:
-        return str(self.config.get("_class_name") or self.config.get("model_type", "custom"))
-
-    @property
-    def text_width(self) -> int:
-        return next((self.config[key] for key in _TEXT_WIDTH_KEYS if isinstance(self.config.get(key), int)), 4096)
-
-    @property
-    def latent_channels(self) -> int:
-        packing = 4 if self.architecture == "FluxTransformer2DModel" else 1
-        return int(self.config.get("in_channels", 4 if "UNet" in self.architecture else 16 * packing)) // packing
-
-    @property
-    def compression(self) -> tuple[int, int]:
-        """How many frames, and how many pixels along a side, the VAE turns into one latent."""
-        vae, name = self.vae or {}, self.architecture
-        if known := next((known for prefix, known in _COMPRESSIONS.items() if name.startswith(prefix)), None):
-            return known
-        levels = vae.get("block_out_channels") or vae.get("encoder_block_out_channels")
-        usual = 2 ** (len(levels) - 1) if levels else 32 if name.startswith("SanaTransformer") else 8
-        pixels = vae.get("scale_factor_spatial") or vae.get("spatial_compression_ratio") or usual
-        frames = vae.get("temporal_compression_ratio") or vae.get("scale_factor_temporal") or 4
-        return 1 if name.startswith(_FRAME_BY_FRAME) else int(frames), int(pixels)
-
-
-def factory_model(reference: str) -> Model:
-    """Only the command's --trace option gets here, so a name in a table or a profile can never run code."""
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise InputError("trace", reference, "names no function", "Write FILE.py:FACTORY, such as model.py:build.")
-    if not Path(file).is_file():
-        raise InputError("file", file, "does not exist", "Check the path.")
-    return Model(f"{Path(file).absolute()}:{name}", {})
 
 
 def load_model(workload: Workload) -> Model:
     if workload.config and workload.config.get("model_type") != sketch.MODEL_TYPE:
         return _from_configs(workload.model or "the given config", workload.config)
     if workload.config or (workload.parameters and not workload.model):
-        return Model(
+        return Transformer(
             "hinted transformer", sketch.transformer(workload.config or {}, workload.parameters), sketched=True
         )
     if not workload.model:
@@ -230,13 +155,8 @@ def _from_hub(name: str) -> Model:
 
 
 def _from_configs(name: str, configs: Mapping[str, Any]) -> Model:
-    if "model_type" in configs and "_class_name" not in configs:
-        return Model(name, dict(configs))
-    parts = {"denoiser": configs} if "_class_name" in configs else configs
-    parts = {role: dict(config) for role, config in parts.items() if isinstance(config, Mapping)}
-    denoiser = next((parts[role] for role in DENOISER_FOLDERS if "_class_name" in parts.get(role, ())), None)
-    if denoiser is None:
-        problem = "has neither a model_type nor a denoiser with a _class_name"
-        raise InputError("model", name, problem, "Use a config that transformers or diffusers saved.")
-    encoders = tuple(parts[role] for role in sorted(parts) if role.startswith("text_encoder"))
-    return Model(name, denoiser, parts.get("vae"), encoders)
+    for kind in KINDS.values():
+        if model := kind.from_configs(name, configs):
+            return model
+    problem = "has neither a model_type nor a denoiser with a _class_name"
+    raise InputError("model", name, problem, "Use a config that transformers or diffusers saved.")

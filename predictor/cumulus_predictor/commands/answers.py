@@ -9,15 +9,15 @@ from typing import Any
 
 import typer
 
-from cumulus.console import ERROR_EXIT_CODE, print_json
 from cumulus.errors import CumulusError, InputError
-from cumulus.workload import Workload
+from cumulus.text.console import ERROR_EXIT_CODE, print_json
 from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.catalogue.gpus import COMMON_GPUS, require_gpu
 from cumulus_predictor.commands import report, text, workloads
 from cumulus_predictor.commands.remedies import remedies
 from cumulus_predictor.commands.trials import Trials
 from cumulus_predictor.estimation import estimate_all
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.result import Estimate
 
 TOO_SMALL_EXIT_CODE = 1

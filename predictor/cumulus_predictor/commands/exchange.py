@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from cumulus.errors import CumulusError, InputError, NewerFormatError
-from cumulus.files import check_format, encode_record, replacing
-from cumulus.home import Home
+from cumulus.profiles.history import FORMAT_VERSION
+from cumulus.profiles.profile import Profile, is_stand_in
+from cumulus.storage.files import check_format, encode_record, replacing
+from cumulus.storage.home import Home
 from cumulus.units import GIB, MIB, parse_size
-from cumulus.vram.history import FORMAT_VERSION
-from cumulus.vram.profile import Profile, is_stand_in
-from cumulus.workload import Workload, read_count, read_flag
 from cumulus_predictor.commands.tables import Row, Table, write_csv
 from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
+from cumulus_predictor.kinds.readers import read_count, read_flag
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.repeats import is_plausible
 
 LARGEST_IMPORT_BYTES = 512 * MIB

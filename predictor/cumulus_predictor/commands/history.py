@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import CumulusError, InputError
+from cumulus.text.console import JsonFlag, print_json, printable
 from cumulus.units import format_size
 from cumulus_predictor.commands import text
 from cumulus_predictor.commands.train import TrainFlag, train_in_background
 
 if TYPE_CHECKING:
-    from cumulus.vram.profile import Profile
+    from cumulus.profiles.profile import Profile
 
 app = typer.Typer()
 
@@ -94,7 +94,7 @@ def import_profiles(
     json: JsonFlag = False,
 ) -> None:
     """Add profiles that the history lacks. If a row is invalid, none is added."""
-    from cumulus.vram.history import History
+    from cumulus.profiles.history import History
     from cumulus_predictor.commands import exchange
 
     profiles, problems = exchange.read_file(file)
@@ -120,7 +120,7 @@ def import_profiles(
 
 
 def _selected(model: str | None, gpu: str | None) -> list["Profile"]:
-    from cumulus.vram.history import History
+    from cumulus.profiles.history import History
 
     return [
         profile

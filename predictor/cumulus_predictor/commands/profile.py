@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json, printable
 from cumulus.errors import CumulusError, InputError
+from cumulus.text.console import JsonFlag, print_json, printable
 from cumulus.units import format_size, parse_duration
 from cumulus_predictor.commands import text
 from cumulus_predictor.commands.train import TrainFlag, train_in_background

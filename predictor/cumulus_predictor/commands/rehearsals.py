@@ -9,15 +9,15 @@ from typing import Any
 
 import typer
 
-from cumulus.console import print_json
 from cumulus.errors import CumulusError
+from cumulus.text.console import print_json
 from cumulus.units import format_size
 from cumulus_predictor.commands import report, text
 from cumulus_predictor.commands.answers import TOO_SMALL_EXIT_CODE, judged
 from cumulus_predictor.rehearsal.caveats import short_path
 from cumulus_predictor.rehearsal.estimation import rehearse
 from cumulus_predictor.rehearsal.largest import rehearse_largest
-from cumulus_predictor.rehearsal.request import Request
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 
 _LONGEST_CODE = 70
 
@@ -26,7 +26,7 @@ def run(command: list[str], *, json: bool, largest: bool, multiple_of: int, **op
     """Print the answer, and return the exit status."""
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that the command is ended with us.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    card = Request(command, **options).card
+    card = RehearsalRequest(command, **options).card
     if largest:
         found = rehearse_largest(command, multiple_of=multiple_of, progress=_announce, **options)
         answer = {**judged(found.estimate, card), "largest": found.value, "tried": found.tried}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag
+from cumulus.text.console import JsonFlag
 
 app = typer.Typer()
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cumulus.workload import Workload
 from cumulus_predictor.commands.trials import Changes, Trials
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.result import Verdict
 
 _GOALS: tuple[Verdict, ...] = ("tight", "fits")

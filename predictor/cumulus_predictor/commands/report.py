@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from cumulus.console import printable
+from cumulus.text.console import printable
 from cumulus.units import format_size
 from cumulus_predictor.commands import text
 from cumulus_predictor.commands.trials import LARGEST_BATCH

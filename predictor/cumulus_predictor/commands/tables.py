@@ -13,16 +13,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.text.documents import json_documents, yaml_documents
+from cumulus.text.user_files import read_user_text
 from cumulus.units import MIB
-from cumulus.user_text import read_user_text
-from cumulus.workload import CHOICES
-from cumulus_predictor.commands.documents import json_documents, yaml_documents
+from cumulus_predictor.kinds.workload import SETTINGS
 
 MOST_ROWS = 1_000_000
 MOST_COLUMNS = 1_000
 MOST_TITLE_ROWS = 50
 
 _DELIMITERS = ",;\t|"
+_SAMPLED_LINES, _SAMPLED_CHARACTERS = 10, 2_000
 _BLANKS = frozenset(("", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "\u2013", "\u2014"))
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _SCIENTIFIC = re.compile(r"\d([.,]\d{1,20})?[eE]\+?\d\d?")
@@ -98,11 +99,16 @@ class Table:
 
     def _lines(self) -> Iterator[Row]:
         lines = self._text.split("\n")
-        start, delimiter, header = self._header(lines)
+        start = self._header(lines)
+        delimiter = _delimiter(lines[start : start + _SAMPLED_LINES])
+        records = self._records(lines, start, delimiter)
+        _, header = next(records)
         names = [self._name(cell) for cell in header]
+        if not any(name in self._essential for name in names):
+            raise self._no_header()
         if twice := _repeated([name for name in names if name]):
             raise InputError("column", twice, f"is in {self.path} twice", "Keep one.")
-        for number, cells in self._records(lines, start + 1, delimiter):
+        for number, cells in records:
             if not any(map(str.strip, cells)) or cells == header or cells[0].startswith("# "):
                 continue
             problem = None
@@ -114,21 +120,22 @@ class Table:
             values = _filled((name, _from_cell(cell)) for name, cell in zip(names, cells, strict=False) if name)
             yield Row(f"line {number}", values, problem)
 
-    def _header(self, lines: list[str]) -> tuple[int, str, list[str]]:
-        """The line and the delimiter that give the most known columns."""
-        best: tuple[int, int, str, list[str]] | None = None
+    def _header(self, lines: list[str]) -> int:
+        """The line that names the most known columns, since a title may come first."""
+        known = {}
         for index, line in enumerate(lines[: MOST_TITLE_ROWS + 1]):
-            for delimiter in _DELIMITERS:
-                if line.count(delimiter) > MOST_COLUMNS:
-                    raise InputError("file", str(self.path), f"has over {MOST_COLUMNS:,} columns", "Remove some.")
-                cells = next(csv.reader([line[:100_000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True))
-                known = {self._columns.get(_key(cell)) for cell in cells} - {None}
-                if not known.isdisjoint(self._essential) and (best is None or len(known) > best[0]):
-                    best = len(known), index, delimiter, cells
-        if best is None:
-            problem = f"has no header with a {next(iter(self._essential))!r} column"
-            raise InputError("file", str(self.path), problem, f"Name the columns within {MOST_TITLE_ROWS} lines.")
-        return best[1:]
+            if len(cells := re.split(f"[{_DELIMITERS}]", line, maxsplit=MOST_COLUMNS + 1)) > MOST_COLUMNS + 1:
+                raise InputError("file", str(self.path), f"has over {MOST_COLUMNS:,} columns", "Remove some.")
+            names = {self._columns.get(_key(cell[:100])) for cell in cells} - {None}
+            if not names.isdisjoint(self._essential):
+                known[index] = len(names)
+        if not known:
+            raise self._no_header()
+        return max(known, key=known.__getitem__)
+
+    def _no_header(self) -> InputError:
+        problem = f"has no header with a {next(iter(self._essential))!r} column"
+        return InputError("file", str(self.path), problem, f"Name the columns within {MOST_TITLE_ROWS} lines.")
 
     def _records(self, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), 16 * MIB))  # A cell may hold a model's config.
@@ -146,6 +153,14 @@ class Table:
             raise CumulusError(
                 f"{self.path}, line {first + 1}, is not valid CSV ({error}). Check its quotes."
             ) from None
+
+
+def _delimiter(lines: list[str]) -> str:
+    from clevercsv import Detector
+
+    sample = "\n".join(line[:_SAMPLED_CHARACTERS] for line in lines)
+    dialect = Detector().detect(sample, [character for character in _DELIMITERS if character in lines[0]] or [","])
+    return (dialect and dialect.delimiter) or ","
 
 
 def write_csv(stream: IO[str], columns: list[str], rows: Iterable[Mapping[str, Any]]) -> None:
@@ -181,7 +196,7 @@ def _filled(cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in cells:
         if isinstance(value, str):
             value = value.strip()
-            if value.lower() in _BLANKS and value.lower() not in CHOICES.get(name, ()):
+            if value.lower() in _BLANKS and not (name in SETTINGS and value.lower() in SETTINGS[name].choices):
                 continue
         if value is not None and value == value:  # NaN is how pandas writes a gap.
             values[name] = value

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import typer
 
-from cumulus.console import printable
+from cumulus.text.console import printable
 
 _BAR_CELLS = 30
 _LONGEST_NAME = 48

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
+from cumulus.text.console import JsonFlag, print_json
 
 app = typer.Typer()
 
@@ -26,7 +26,7 @@ def train(
     cumulus train
     """
     from cumulus_predictor.commands.text import counted
-    from cumulus_predictor.refitting import refit_if_due, refit_now
+    from cumulus_predictor.learning.refitting import refit_if_due, refit_now
 
     if not json:
         typer.echo("Fitting and validating. That takes up to a few minutes.", err=True)
@@ -44,8 +44,8 @@ def train(
 
 def train_in_background() -> None:
     """A machine that only measures may lack XGBoost. Its profiles are learned from wherever they are imported."""
-    from cumulus.home import Home
-    from cumulus.processes import start_detached
+    from cumulus.process.background import start_detached
+    from cumulus.storage.home import Home
 
     if find_spec("xgboost"):
         home = Home.locate()

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from cumulus.errors import CumulusError
-from cumulus.workload import Workload
 from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.estimation import estimate_all
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS
 from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate, Verdict
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ import typer
 
 from cumulus.errors import CumulusError, InputError
 from cumulus.units import MIB
-from cumulus.workload import Workload, precision_dtypes
 from cumulus_predictor.commands.tables import Row, Table
+from cumulus_predictor.kinds.readers import precision_dtypes
+from cumulus_predictor.kinds.workload import SETTINGS, Workload
 
 LARGEST_TABLE_BYTES = 64 * MIB
-WORKLOAD_COLUMNS = (*(item.name for item in fields(Workload)), "precision")
+WORKLOAD_COLUMNS = (*SETTINGS, "precision")
 
 _HINTS = ("model_architecture", "training_config")
 _NAMING_A_MODEL = ("model", "config", "parameters", "model_architecture")

@@ -5,23 +5,15 @@ makes, what autograd saves for it and what its backward pass needs. Python's ref
 it does in PyTorch, so a local variable that keeps a tensor alive there keeps it alive here.
 """
 
-from functools import partial
-
-from cumulus_predictor.formula import diffusion, transformer
-from cumulus_predictor.formula.shapes import read_shape
 from cumulus_predictor.formula.step import run_steps
 from cumulus_predictor.memory.timeline import Timeline
 from cumulus_predictor.plan import Plan
 
 
 def knows(plan: Plan) -> bool:
-    if plan.model.is_diffusion:
-        return diffusion.knows(plan.model, plan.workload.text_encoder, plan.workload.vae)
-    return read_shape(plan.model.config) is not None
+    return not plan.model.is_factory and plan.model.module("formula").forward_of(plan) is not None
 
 
 def timeline(plan: Plan) -> Timeline:
     """The allocations of a plan that the formula `knows`."""
-    if shape := read_shape(plan.model.config):
-        return run_steps(plan, partial(transformer.forward, shape=shape))
-    return run_steps(plan, partial(diffusion.forward, model=plan.model))
+    return run_steps(plan, plan.model.module("formula").forward_of(plan))

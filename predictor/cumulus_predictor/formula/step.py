@@ -1,7 +1,8 @@
 """The training loop around a model's forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 from cumulus_predictor.formula.stacks import Expansion
 from cumulus_predictor.formula.tape import Component, Tape, Tensor
@@ -11,6 +12,13 @@ from cumulus_predictor.plan import Plan
 
 Forward = Callable[[Tape], tuple[Tensor, object]]
 """Runs a model once, and returns the loss and the other outputs."""
+
+
+class SweepTraits(NamedTuple):
+    length_varies: bool
+    """Whether each size is a whole power of the length, as it is of the batch size."""
+    branches: Hashable
+    """The outcome of each test of those two numbers in the forward pass."""
 
 
 def run_steps(plan: Plan, forward: Forward) -> Timeline:
@@ -63,7 +71,7 @@ def _optimize(tape: Tape, first: bool) -> None:
     workload = tape.plan.workload
     tape.timeline.begin("optimizer")
     if first:
-        optimizers.create_state(tape.timeline, workload, tape.matrices)
+        optimizers.create_state(tape.timeline, tape.plan, tape.matrices)
     optimizers.update(tape.timeline, workload, tape.matrices)
 
 

@@ -34,7 +34,7 @@ class Tensor:
 
     def __init__(self, tape: "Tape", rows: int, width: int, itemsize: int, base: object = None) -> None:
         self.tape, self.rows, self.width, self.itemsize, self.base = tape, rows, width, itemsize, base
-        self.node: Node | None = None
+        self.node: Operation | None = None
         self.number = 0 if base else tape.timeline.allocate(rows * width * itemsize, tape.kind)
 
     def __del__(self) -> None:
@@ -50,7 +50,7 @@ class Tensor:
         return Tensor(self.tape, self.rows, width or self.width, itemsize or self.itemsize)
 
 
-class Node:
+class Operation:
     """The backward step of one operation, and the place where the gradient of its output collects."""
 
     __slots__ = ("gradient", "inputs", "kind", "rule", "saved", "scratch", "shape", "unit")
@@ -58,7 +58,7 @@ class Node:
     def __init__(self, output: Tensor, unit: int | None = None) -> None:
         self.shape = output.rows, output.width, output.itemsize
         self.gradient: Tensor | None = None
-        self.inputs: Sequence[Node] = ()
+        self.inputs: Sequence[Operation] = ()
         self.saved: object = None
         self.scratch: Sequence[int] = ()
         self.rule = FRESH
@@ -111,7 +111,7 @@ class Tape:
         self.adapted_layers: set[str] = set()
         self.linear_layers: set[str] = set()
         self._saving = True
-        self._entries: list[Node | Callable[[], object]] = []
+        self._entries: list[Operation | Callable[[], object]] = []
         self._unit = self._root = Unit(ROOT_UNIT)
         self._unit_count = 1
 
@@ -150,7 +150,7 @@ class Tape:
         if component.sharded:
             timeline.units[number] = unit.number
         if component.trained if trained is None else trained:
-            weight.node = Node(weight, unit.number)
+            weight.node = Operation(weight, unit.number)
             self.trained.append(weight)
             self.matrices.append(Matrix(rows, width, weight.itemsize, embeds_tokens))
         unit.parameters.append(weight)
@@ -166,7 +166,7 @@ class Tape:
     ) -> Tensor:
         """Note that `output` came from `inputs`. `saved` lives until its backward step, and `scratch` during it."""
         if self.tracking and (sources := [tensor.node for tensor in inputs if tensor.node]):
-            output.node = node = Node(output)
+            output.node = node = Operation(output)
             if self._saving:
                 node.inputs, node.saved, node.scratch, node.rule = sources, saved, scratch, rule
                 if self.kind != ACTIVATIONS:
@@ -179,7 +179,7 @@ class Tape:
         source = whole.node
         if not (self.tracking and source):
             return
-        nodes = [Node(piece) for piece in pieces]
+        nodes = [Operation(piece) for piece in pieces]
         for piece, node in zip(pieces, nodes, strict=True):
             piece.node = node
 
@@ -288,13 +288,13 @@ class Tape:
         entries = self._entries
         while entries:
             entry = entries.pop()
-            if isinstance(entry, Node):
+            if isinstance(entry, Operation):
                 self._differentiate(entry)
             else:
                 entry()
         self.kind = ACTIVATIONS
 
-    def _differentiate(self, node: Node) -> None:
+    def _differentiate(self, node: Operation) -> None:
         incoming, node.gradient = node.gradient, None
         if incoming is None:
             node.saved = None
@@ -312,7 +312,7 @@ class Tape:
         for source in node.inputs:
             self._accumulate(source, results.pop(0))
 
-    def _gradient(self, node: Node, source: Node, incoming: Tensor) -> Tensor:
+    def _gradient(self, node: Operation, source: Operation, incoming: Tensor) -> Tensor:
         if node.rule == PRODUCT:
             return Tensor(self, *node.shape)
         if node.rule == PASS and source.shape == node.shape:
@@ -321,12 +321,12 @@ class Tape:
             return Tensor(self, *source.shape, base=incoming)
         return Tensor(self, *source.shape)
 
-    def _accumulate(self, node: Node, gradient: Tensor) -> None:
+    def _accumulate(self, node: Operation, gradient: Tensor) -> None:
         node.gradient = gradient if node.gradient is None else Tensor(self, *node.shape)
         if node.unit is not None:
             self._deliver(node)
 
-    def _deliver(self, node: Node) -> None:
+    def _deliver(self, node: Operation) -> None:
         """A parameter's gradient is complete: it becomes `.grad`, or is added to that in place."""
         gradient, node.gradient = node.gradient, None
         if node.saved is None and gradient is not None:

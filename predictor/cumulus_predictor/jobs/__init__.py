@@ -1,26 +1,24 @@
 """Real PyTorch jobs built from configs alone, with random weights. The trace runs them on meta, `profile` on a GPU."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cumulus.errors import CumulusError
 from cumulus_predictor.plan import Plan
 
 if TYPE_CHECKING:
-    from cumulus_predictor.jobs.loop import Job
+    from cumulus_predictor.jobs.loop import ModelJob
 
 
-def build_job(plan: Plan, device: str, *, weights_on: str | None = None) -> "Job":
+def build_job(plan: Plan, device: str, *, weights_on: str | None = None) -> "ModelJob":
     """A job that runs on `device`. With `weights_on="meta"` its weights are left for the caller to fill in."""
     import torch
 
-    kind = "factory" if plan.model.is_factory else "diffusion" if plan.model.is_diffusion else "language"
     try:
-        build = import_module(f"{__name__}.{kind}").build
+        build = plan.model.module("job").build
         if plan.model.is_factory:
             return build(plan, device)  # type: ignore[no-any-return]
         with torch.device(weights_on or device):
-            job: Job = build(plan, device)
+            job: ModelJob = build(plan, device)
     except ModuleNotFoundError as error:
         if error.name not in ("transformers", "diffusers", "peft"):
             raise

@@ -16,7 +16,7 @@ NO_CHECKPOINTING = "The library has no gradient checkpointing for this model, so
 
 
 @dataclass
-class Job:
+class ModelJob:
     model: nn.Module
     forward: Callable[[], tuple[torch.Tensor, object]]
     """Returns the loss, and the outputs that came with it."""
@@ -41,7 +41,7 @@ def autocast(plan: Plan, device: str) -> AbstractContextManager[Any]:
     return torch.autocast(device, dtype) if dtype else nullcontext()
 
 
-def optimizers_for(job: Job, plan: Plan) -> list[torch.optim.Optimizer]:
+def optimizers_for(job: ModelJob, plan: Plan) -> list[torch.optim.Optimizer]:
     """Empty for an optimizer that is not PyTorch's own."""
     name, implementation = plan.workload.optimizer, plan.workload.optimizer_implementation or "foreach"
     if job.optimizers is not None or name not in TORCH_OPTIMIZERS:
@@ -52,7 +52,7 @@ def optimizers_for(job: Job, plan: Plan) -> list[torch.optim.Optimizer]:
     return [(torch.optim.Adam if name == "adam" else torch.optim.AdamW)(job.trained(), lr=1e-6, **options)]
 
 
-def phases(job: Job, plan: Plan) -> Iterator[str]:
+def phases(job: ModelJob, plan: Plan) -> Iterator[str]:
     """Run the plan's steps, yielding the name of each phase before it starts and "updated" after each update."""
     if job.steps_itself:
         for _ in plan.micro_batches:

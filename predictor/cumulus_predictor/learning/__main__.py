@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import run_app
+from cumulus.text.console import run_app
 
 app = typer.Typer(add_completion=False)
 

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 from cumulus.errors import CumulusError, InputError
-from cumulus.vram.profile import Profile
-from cumulus.workload import Workload
+from cumulus.profiles.profile import Profile
 from cumulus_predictor import estimation
-from cumulus_predictor.learning.features import FEATURES, QUANTITIES, computed_bytes, features
+from cumulus_predictor.correction.features import FEATURES, QUANTITIES, computed_bytes, features
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.footprint import Footprint
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.repeats import is_plausible
@@ -24,7 +24,7 @@ COLUMNS = ["id", "source", "model", "family", "measures", "measured", "computed"
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     id: str
     """The record's position in the table."""
     record: dict[str, str]
@@ -33,8 +33,8 @@ class Run:
 
 
 def family(plan: Plan) -> str:
-    if plan.model.is_diffusion:
-        return "diffusion"
+    if plan.model.kind != "language":
+        return plan.model.kind
     return "transformer" if not plan.lora_rank else "lora" if plan.quantization == "none" else "qlora"
 
 
@@ -44,7 +44,7 @@ def trusted(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[~rows["oom"].astype(bool) & ratios.between(1 / 3, 3)]
 
 
-def table_runs(path: Path) -> list[Run]:
+def table_runs(path: Path) -> list[MeasuredRun]:
     """The measurement table's runs of a trusted grade."""
     with path.open(newline="", encoding="utf-8-sig") as stream:
         table = csv.DictReader(stream, restval="")
@@ -56,11 +56,11 @@ def table_runs(path: Path) -> list[Run]:
     for (index, record), plan, footprint in zip(records.items(), plans, estimation.footprints(plans), strict=True):
         if isinstance(footprint, CumulusError):
             raise footprint
-        runs.append(Run(index, record, plan, footprint))
+        runs.append(MeasuredRun(index, record, plan, footprint))
     return runs
 
 
-def table_examples(runs: Sequence[Run]) -> pd.DataFrame:
+def table_examples(runs: Sequence[MeasuredRun]) -> pd.DataFrame:
     """One row for each measured figure."""
     rows: list[dict[str, Any]] = []
     for run in runs:

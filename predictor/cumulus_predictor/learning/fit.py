@@ -12,18 +12,17 @@ import pandas as pd
 import xgboost
 from sklearn.model_selection import GroupKFold
 
-from cumulus.files import encode_record, replacing
-from cumulus_predictor.learning import examples
-from cumulus_predictor.learning.correction import (
+from cumulus.storage.files import encode_record, replacing
+from cumulus_predictor.correction.features import FEATURES, QUANTITIES, SHIPPED_MODEL
+from cumulus_predictor.correction.trees import (
     FORMAT_VERSION,
-    SHIPPED_MODEL,
     Correction,
     Tree,
     Trees,
     log_factor,
     spread,
 )
-from cumulus_predictor.learning.features import FEATURES, QUANTITIES
+from cumulus_predictor.learning import examples
 
 COVERAGE = 0.975
 """Of the bound. It is above the 95% aimed at, because runs of a new source are not exchangeable with the old."""

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cumulus.home import Home
-from cumulus.run_folder import RunFolder
+from cumulus.storage.home import Home
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import outbox
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import EventLog

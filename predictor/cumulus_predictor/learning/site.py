@@ -6,15 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from cumulus.files import write_record
-from cumulus.vram.history import History
+from cumulus.profiles.history import History
+from cumulus.storage.files import write_record
+from cumulus_predictor.correction.trees import FORMAT_VERSION, current_correction, shipped_correction, site_model_path
 from cumulus_predictor.learning import examples, fit
-from cumulus_predictor.learning.correction import (
-    FORMAT_VERSION,
-    current_correction,
-    shipped_correction,
-    site_model_path,
-)
 
 _NEWEST_PROFILES = 2000
 _FEWEST_WORKLOADS = 3

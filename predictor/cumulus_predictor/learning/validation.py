@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from cumulus_predictor.correction.trees import spread
 from cumulus_predictor.learning import examples, fit
-from cumulus_predictor.learning.correction import spread
 
 
 def held_out_bounds(rows: pd.DataFrame, groups: "pd.Series[str]") -> pd.DataFrame:

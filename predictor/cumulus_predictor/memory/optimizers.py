@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cumulus.workload import Workload
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.timeline import OPTIMIZER_SCRATCH, OPTIMIZER_STATE, Timeline
+from cumulus_predictor.plan import Plan
 
 
 class Matrix(NamedTuple):
@@ -24,11 +25,9 @@ _SMALLEST_PAGED = 100_000
 _VALUES_PER_SCALE = 256
 
 
-def create_state(timeline: Timeline, workload: Workload, parameters: Sequence[Matrix]) -> None:
+def create_state(timeline: Timeline, plan: Plan, parameters: Sequence[Matrix]) -> None:
     """What the first step adds for good."""
-    name = workload.optimizer or "none"
-    # The transformers Trainer keeps the embeddings' state in 32 bits. Lightning, which frees gradients late, does not.
-    spares_embeddings = workload.drops_outputs and not workload.late_zero_grad
+    name, spares_embeddings = plan.workload.optimizer or "none", plan.habits.spares_embeddings
     for rows, columns, itemsize, embeds_tokens in parameters:
         elements = rows * columns
         if name in _MOMENTS:

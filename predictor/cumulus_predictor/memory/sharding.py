@@ -26,10 +26,10 @@ def distribute(timeline: Timeline, plan: Plan) -> Timeline:
     """`timeline` as it is on each of the plan's ranks."""
     if plan.workload.sharding in (None, "none"):
         return timeline
-    return _Rank(timeline, plan).rewrite()
+    return _ShardedRank(timeline, plan).rewrite()
 
 
-class _Rank:
+class _ShardedRank:
     def __init__(self, source: Timeline, plan: Plan) -> None:
         self.source = source
         self.out = replace(

@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 
-from cumulus.workload import DTYPE_BYTES, Workload
-from cumulus_predictor.catalogue.gpus import Gpu, find_gpu
-from cumulus_predictor.catalogue.models import Model, load_model
+from cumulus_predictor.catalogue.gpus import GpuModel, find_gpu
+from cumulus_predictor.catalogue.models import load_model
+from cumulus_predictor.kinds.model import Model
+from cumulus_predictor.kinds.readers import DTYPE_BYTES
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan.checks import check
 from cumulus_predictor.plan.defaults import usual_values
+from cumulus_predictor.plan.habits import habits_of
 from cumulus_predictor.plan.targets import Targets
 from cumulus_predictor.plan.versions import read_versions
 
-_UNNAMED_GPU = Gpu("unnamed", 0, (8, 0))
+_UNNAMED_GPU = GpuModel("unnamed", 0, (8, 0))
 
 
 class Plan:
@@ -20,7 +23,8 @@ class Plan:
         self.model = model or load_model(given)
         self.gpu = (find_gpu(given.gpu) if given.gpu else None) or _UNNAMED_GPU
         self.torch, self.transformers = read_versions(given)
-        usual = usual_values(given, self.model, self.torch)
+        self.habits = habits_of(given, self.model)
+        usual = usual_values(given, self.model, self.habits, self.torch)
         self.assumed = {name: value for name, value in usual.items() if getattr(given, name) is None}
         self.workload = workload = replace(given, **self.assumed)
         check(workload, self.model)
@@ -36,10 +40,10 @@ class Plan:
         self.image_shape = workload.image_shape or (0, 0)
         self.batched = self.batch_size > 1
         self.padded = workload.variable_length and self.batched
-        self.drops_outputs = bool(workload.drops_outputs)
+        self.drops_outputs = self.habits.drops_outputs
         self.keeps_outputs = workload.keeps_outputs
         self.frees_gradients = (
-            None if workload.keeps_gradients else "backward" if workload.late_zero_grad else "forward"
+            None if workload.keeps_gradients else "backward" if self.habits.late_zero_grad else "forward"
         )
         """The phase before which the last step's gradients go."""
         self.sharded = workload.sharding not in (None, "none", "ddp")
@@ -61,18 +65,12 @@ class Plan:
         self.weight_size = DTYPE_BYTES[self.weights_dtype]
         self.autocast_size = DTYPE_BYTES.get(autocast, 0)
         self.adapter_size = DTYPE_BYTES[workload.adapter_dtype or "fp32"]
-        self.frozen_size = DTYPE_BYTES[self.compute_dtype]
-        """Text encoders and the VAE are cast to the type that the denoiser computes in."""
-        like_sdxl = self.model.config.get("addition_embed_type") == "text_time"
-        overflows = like_sdxl and self.computes_in_fp16 and (self.model.vae or {}).get("force_upcast", True)
-        self.vae_size = 4 if overflows else self.frozen_size
-        """Every VAE's config has `force_upcast`, but only the pipelines of SDXL and its kin act on it."""
 
         self.workspace_bytes = self.gpu.workspace_bytes
         self.groups_keys = self.transformers >= (4, 54) and self.gpu.capability >= (8, 0)
         """Whether SDPA gets grouped keys as they are. Older cards have no kernel for that, so they must be repeated."""
         self.cache_copies = self.transformers >= (4, 56)
-        self.reentrant = self.transformers < (5, 0) and not self.model.is_diffusion
+        self.reentrant = self.transformers < (5, 0) and self.model.follows_transformers
         self.quantized_saves_input = self.torch < (2, 3)
         """The bitsandbytes of that time did, though no gradient needs it."""
         self.pins_block_inputs = self.reentrant and workload.sharding == "fsdp" and bool(self.lora_rank)
@@ -98,10 +96,7 @@ class Plan:
             notes.append("Accelerate keeps fp32 shards in mixed precision. If you use it, set weights_dtype to fp32.")
         if model.uncounted:
             notes.append(f"These parts of the pipeline are not counted: {', '.join(model.uncounted)}.")
-        for role, present in (("text_encoder", model.text_encoders), ("vae", model.vae)):
-            if model.is_diffusion and getattr(workload, role) != "cached" and not present:
-                notes.append(f"The model has no config for its {role}, so that is not counted.")
-        return notes
+        return notes + model.notes(workload)
 
     @property
     def micro_batches(self) -> tuple[int, ...]:
@@ -109,13 +104,6 @@ class Plan:
         if not self.training:
             return (1,)
         return (1, 2) if self.workload.gradient_accumulation > 1 else (1, 1)
-
-    @property
-    def latent_shape(self) -> tuple[int, int, int]:
-        """Frames, height and width after the VAE."""
-        frames, pixels = self.model.compression
-        height, width = self.image_shape
-        return 1 + ((self.workload.frames or 1) - 1) // frames, height // pixels, width // pixels
 
     def mask_size(self, itemsize: int) -> int:
         """Bytes per element of the mask for SDPA, which newer releases build as booleans."""

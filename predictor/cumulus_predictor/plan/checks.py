@@ -3,19 +3,19 @@
 from typing import Any
 
 from cumulus.errors import InputError
-from cumulus.workload import Workload
-from cumulus_predictor.catalogue.models import Model
+from cumulus_predictor.kinds.model import Model
+from cumulus_predictor.kinds.workload import Workload
 
 _MOST_LAYERS = 1024
 
 
 def check(workload: Workload, model: Model) -> None:
-    for config in (model.config, model.vae or {}, *model.text_encoders):
+    for config in model.configs:
         _check_depth(config)
     if workload.quantization != "none" and workload.mode == "training" and not workload.lora_rank:
         problem = "freezes the weights, which leaves nothing to train"
         raise InputError("quantization", workload.quantization, problem, "Add a lora_rank, or set mode to inference.")
-    smallest = 2 * model.compression[1] if model.is_diffusion else model.config.get("patch_size")
+    smallest = model.smallest_image
     if workload.image_shape and isinstance(smallest, int) and min(workload.image_shape) < smallest:
         raise InputError("image_size", workload.image_size, "is less than one patch", f"Use {smallest} or more.")
 

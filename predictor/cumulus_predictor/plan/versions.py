@@ -3,7 +3,7 @@
 import re
 
 from cumulus.errors import InputError
-from cumulus.workload import Workload
+from cumulus_predictor.kinds.workload import Workload
 
 Version = tuple[int, int]
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from cumulus.errors import CumulusError
-from cumulus.processes import outside_job
-from cumulus.vram.profile import Profile
-from cumulus.workload import Workload
+from cumulus.process.background import outside_job
+from cumulus.profiles.profile import Profile
+from cumulus_predictor.kinds.workload import Workload
 
 # Unlike `python -m`, this does not let a user's `random.py` in the working folder shadow a library.
 WORKER = [
@@ -34,7 +34,7 @@ class TimeIsUpError(Exception):
 
 
 @dataclass(frozen=True)
-class Machine:
+class Hardware:
     gpu_name: str
     total_bytes: int
     has_bf16: bool
@@ -58,9 +58,9 @@ class Bench:
                 start_new_session=True,
             )
 
-    def machine(self) -> Machine:
+    def machine(self) -> Hardware:
         """The first GPU that CUDA shows."""
-        return Machine(**self._ask({"task": "describe"}))
+        return Hardware(**self._ask({"task": "describe"}))
 
     def measure(self, workload: Workload, loop: str) -> Profile | None:
         request = {"task": "measure", "workload": workload.to_dict(), "loop": loop, "device": self._device}

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from cumulus.attempt import Attempt
 from cumulus.errors import CumulusError
-from cumulus.run_folder import RunFolder
+from cumulus.profiles.profile import Profile
+from cumulus.runs.attempt import Attempt
+from cumulus.storage.run_folder import RunFolder
 from cumulus.units import MIB
 from cumulus.vram.meter import Meter, is_out_of_memory
 from cumulus.vram.nvml import NoDriverError, read_gpus
-from cumulus.vram.profile import Profile
-from cumulus.workload import Workload
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.profiling.steps import run_steps
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from cumulus_predictor.jobs import build_job
-from cumulus_predictor.jobs.loop import Job, optimizers_for, phases
+from cumulus_predictor.jobs.loop import ModelJob, optimizers_for, phases
 from cumulus_predictor.plan import Plan
 
 # The allocator's cache can still grow in the third step, after the tensors have settled in the second.
@@ -12,7 +12,7 @@ STEPS = 4
 _WEIGHT_SPREAD = 0.02
 
 
-def run_steps(plan: Plan, loop: str, device: str) -> Job:
+def run_steps(plan: Plan, loop: str, device: str) -> ModelJob:
     job = build_job(plan, device, weights_on="meta")
     fill_weights(job, device)
     averages = [parameter.detach().clone() for parameter in job.trained() if plan.workload.ema]
@@ -28,7 +28,7 @@ def run_steps(plan: Plan, loop: str, device: str) -> Job:
     return job
 
 
-def fill_weights(job: Job, device: str) -> None:
+def fill_weights(job: ModelJob, device: str) -> None:
     """Each weight arrives once, in its final type, as from a checkpoint. Building and casting would peak higher.
 
     Swapping keeps each tensor's identity, so tied weights stay tied.

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cumulus.errors import CumulusError, InputError, suggest
+from cumulus.profiles.history import History
+from cumulus.profiles.profile import Profile
 from cumulus.units import format_size
-from cumulus.vram.history import History
-from cumulus.vram.profile import Profile
-from cumulus.workload import Workload
 from cumulus_predictor.estimation import estimate
+from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan import Plan
-from cumulus_predictor.profiling.bench import Bench, Machine, TimeIsUpError
+from cumulus_predictor.profiling.bench import Bench, Hardware, TimeIsUpError
 from cumulus_predictor.result import Estimate
 
 LOOPS = ("plain", "lightning")
@@ -89,7 +89,7 @@ def measure_all(cases: Sequence[Case], seconds: float, *, again: bool = False) -
     yield from (Outcome(case, "not reached") for case in cases[done:])
 
 
-def _measure(case: Case, bench: Bench, machine: Machine, known: set[str]) -> Outcome:
+def _measure(case: Case, bench: Bench, machine: Hardware, known: set[str]) -> Outcome:
     for name, real in _REAL.items():
         if (value := getattr(case.workload, name)) not in real:
             return Outcome(case, "skipped", f"{name} {value} is measured only in a real job.")
@@ -113,7 +113,7 @@ def _measure(case: Case, bench: Bench, machine: Machine, known: set[str]) -> Out
     return Outcome(case, "out of memory" if profile.oom else "measured", None, predicted, profile)
 
 
-def _as_it_will_run(case: Case, machine: Machine) -> Workload:
+def _as_it_will_run(case: Case, machine: Hardware) -> Workload:
     """With nothing left open, so that the profile says exactly what was measured."""
     actual: dict[str, Any] = {
         "gpu": machine.gpu_name,

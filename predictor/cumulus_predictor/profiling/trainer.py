@@ -7,12 +7,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from cumulus_predictor.jobs.loop import Job
+from cumulus_predictor.jobs.loop import ModelJob
 from cumulus_predictor.plan import Plan
 
 
 class _Module(LightningModule):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ModelJob) -> None:
         super().__init__()
         self._job = job
         self.networks = torch.nn.ModuleList([*job.companions, job.model])
@@ -29,7 +29,7 @@ class _StayingOnDevice(SingleDeviceStrategy):
         """Lightning would copy the model and the optimizer's state to the host, which takes longer than the steps."""
 
 
-def fit(job: Job, plan: Plan, device: str, steps: int) -> None:
+def fit(job: ModelJob, plan: Plan, device: str, steps: int) -> None:
     """The job enters autocast itself, and Lightning gets no `precision`.
 
     Its gradient scaler holds no memory to speak of, but it skips each update whose gradients overflow. In so few steps

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cumulus.files import encode_record, replacing
+from cumulus.storage.files import encode_record, replacing
+from cumulus_predictor.correction.features import FEATURES
+from cumulus_predictor.correction.trees import FORMAT_VERSION, Correction, Trees
 from cumulus_predictor.learning import fit
-from cumulus_predictor.learning.correction import FORMAT_VERSION, Correction, Trees
-from cumulus_predictor.learning.features import FEATURES
 from cumulus_predictor.rehearsal.correction import SHIPPED_MODEL, Rehearsed
 
 SHIPPED_EXAMPLES = Path(__file__).with_name("examples.csv")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cumulus.units import format_duration, format_size
 from cumulus_predictor.rehearsal.observation import Observation
-from cumulus_predictor.rehearsal.request import Request
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 
 _MOST_PLACES_NAMED = 3
 _LONG_RUN_STEPS = 10_000
@@ -26,7 +26,7 @@ def short_path(file: str, folder: Path) -> str:
     return inside_package.removeprefix(f"{folder}/")
 
 
-def caveats(seen: Observation, request: Request) -> Iterator[str]:
+def caveats(seen: Observation, request: RehearsalRequest) -> Iterator[str]:
     yield from _reach(seen, request)
     if seen.overflowed and request.card:
         yield f"It runs out of memory on {request.card.name}. The figures are what it takes where it has room."
@@ -60,7 +60,7 @@ def caveats(seen: Observation, request: Request) -> Iterator[str]:
         yield "It tried to write to the Hugging Face Hub. Nothing was sent."
 
 
-def _reach(seen: Observation, request: Request) -> Iterator[str]:
+def _reach(seen: Observation, request: RehearsalRequest) -> Iterator[str]:
     steps = f"{seen.steps} optimizer step{'' if seen.steps == 1 else 's'}"
     if seen.ending == "time":
         stopped = f"The time limit of {format_duration(request.seconds)} stopped it after {steps}."

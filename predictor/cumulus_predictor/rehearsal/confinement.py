@@ -35,7 +35,7 @@ class Started:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class ConfinedCommand:
     command: Sequence[str]
     working_folder: Path
     environment: Mapping[str, str]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from cumulus_predictor.catalogue.gpus import Gpu
-from cumulus_predictor.learning.correction import Correction, read_correction
-from cumulus_predictor.learning.features import FEATURES, QUANTITIES
+from cumulus_predictor.catalogue.gpus import GpuModel
+from cumulus_predictor.correction.features import QUANTITIES, as_row
+from cumulus_predictor.correction.trees import Correction, read_correction
 from cumulus_predictor.memory.footprint import NCCL_BYTES
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, COMMUNICATION, WEIGHTS, Peak
 from cumulus_predictor.rehearsal.observation import Observation
@@ -20,11 +20,11 @@ class Rehearsed:
     """An observation with the usual context of its GPU, before anything is learned."""
 
     observation: Observation
-    gpu: Gpu
+    gpu: GpuModel
     peak: Peak
 
     @classmethod
-    def of(cls, observation: Observation, gpu: Gpu) -> "Rehearsed":
+    def of(cls, observation: Observation, gpu: GpuModel) -> "Rehearsed":
         return cls(observation, gpu, observation.timeline.peak())
 
     @property
@@ -47,7 +47,7 @@ class Rehearsed:
         return sum(self.peak.breakdown.get(kind, 0) for kind in (ACTIVATIONS, BACKWARD_SCRATCH))
 
     def features(self) -> list[float]:
-        """Those of the formula's that a rehearsal can tell. The others are 0."""
+        """Those of the formula's that a rehearsal can tell."""
         seen, sizes = self.observation, self.sizes
         known = {
             "training": seen.backward_passes > 0,
@@ -62,7 +62,7 @@ class Rehearsed:
             "cache_share": 1 - seen.allocated_bytes / seen.reserved_bytes,
             "context_share": self.context_bytes / sizes["device"],
         }
-        return [float(known.get(name, 0)) for name in FEATURES]
+        return as_row(known)
 
 
 @cache

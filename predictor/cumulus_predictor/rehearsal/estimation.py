@@ -8,12 +8,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from cumulus_predictor.learning.correction import Correction, log_factor, spread
+from cumulus_predictor.correction.trees import Correction, log_factor, spread
 from cumulus_predictor.memory.allocator import replay, smallest_capacity
 from cumulus_predictor.rehearsal.caveats import caveats, is_complete
 from cumulus_predictor.rehearsal.correction import Rehearsed, shipped_correction
 from cumulus_predictor.rehearsal.observation import Observation, Place
-from cumulus_predictor.rehearsal.request import Request
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 from cumulus_predictor.rehearsal.result import Line, Rehearsal
 from cumulus_predictor.rehearsal.runner import observe
 from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, LEARNED, PAGED
@@ -32,13 +32,13 @@ _EARLIER = "earlier tensors"
 def rehearse(command: Sequence[str], **options: Any) -> Rehearsal:
     """Peak memory for each GPU of an unchanged command, which runs for a few steps on a stand-in GPU.
 
-    `options` are the fields of `Request`. The command changes none of the user's files. If it fails, so does this, with
-    a `RehearsalError` that quotes it.
+    `options` are the fields of `RehearsalRequest`. The command changes none of the user's files. If it fails, so does
+    this, with a `RehearsalError` that quotes it.
     """
-    return rehearse_request(Request(command, **options))
+    return rehearse_request(RehearsalRequest(command, **options))
 
 
-def rehearse_request(request: Request) -> Rehearsal:
+def rehearse_request(request: RehearsalRequest) -> Rehearsal:
     rehearsed = Rehearsed.of(observe(request), request.stand_in)
     result = finish(rehearsed, request, shipped_correction())
     if request.plot is not None:
@@ -48,7 +48,7 @@ def rehearse_request(request: Request) -> Rehearsal:
     return result
 
 
-def finish(rehearsed: Rehearsed, request: Request, correction: Correction) -> Rehearsal:
+def finish(rehearsed: Rehearsed, request: RehearsalRequest, correction: Correction) -> Rehearsal:
     """What the allocator really held must be there, so learning only ever adds to it."""
     seen, row = rehearsed.observation, rehearsed.features()
     learned = {name: size * math.exp(log_factor(correction.trees[name], row)) for name, size in rehearsed.sizes.items()}
@@ -83,7 +83,7 @@ def _per_batch_bytes(rehearsed: Rehearsed) -> int:
     return max(rehearsed.transient_bytes, rehearsed.observation.allocated_bytes // 10)
 
 
-def _minimum_bytes(rehearsed: Rehearsed, request: Request) -> int:
+def _minimum_bytes(rehearsed: Rehearsed, request: RehearsalRequest) -> int:
     """By our simulated allocator, except that the real one has said whether the chosen card will do."""
     seen = rehearsed.observation
     unlimited = replay(seen.timeline)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cumulus.errors import InputError
 from cumulus_predictor.rehearsal.estimation import rehearse_request
-from cumulus_predictor.rehearsal.request import Request
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 from cumulus_predictor.rehearsal.result import Rehearsal
 from cumulus_predictor.rehearsal.runner import RehearsalError
 
@@ -29,7 +29,7 @@ def rehearse_largest(
     command: Sequence[str], *, multiple_of: int = 1, progress: Callable[[int], None] = lambda _: None, **options: Any
 ) -> Largest:
     """Rehearse with whole numbers in place of each `{}` in the command. `options` must name the `gpu`."""
-    request = Request(command, **options)
+    request = RehearsalRequest(command, **options)
     if not any(PLACEHOLDER in word for word in request.command):
         raise InputError("command", command, "has no place for the value", "Put {} there, as in `--batch-size {}`.")
     if request.card is None:
@@ -38,7 +38,7 @@ def rehearse_largest(
         raise InputError("multiple_of", multiple_of, "is out of range", f"Use 1 to {LARGEST_VALUE:,}.")
     results: dict[int, Rehearsal | RehearsalError] = {}
 
-    def with_value(value: int) -> Request:
+    def with_value(value: int) -> RehearsalRequest:
         return replace(request, command=[word.replace(PLACEHOLDER, str(value)) for word in request.command])
 
     def required_bytes(count: int) -> int | None:

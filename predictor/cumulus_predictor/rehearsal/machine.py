@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cumulus.errors import CumulusError
-from cumulus.vram.profile import STAND_IN_MARK
-from cumulus_predictor.catalogue.gpus import Gpu
+from cumulus.profiles.profile import STAND_IN_MARK
+from cumulus_predictor.catalogue.gpus import GpuModel
 from cumulus_predictor.memory.footprint import NCCL_BYTES
 from cumulus_predictor.rehearsal.stand_in.libraries import UnavailableError, machine_library
 
@@ -18,7 +18,7 @@ _STARTUP_FOLDER = Path(__file__).with_name("startup")
 
 @dataclass(frozen=True, kw_only=True)
 class StandInMachine:
-    gpu: Gpu
+    gpu: GpuModel
     gpu_count: int = 1
     capacity_bytes: int | None = None
     """Beyond this an allocation is refused. None stands for a card that has the GPU's size and never fills up."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cumulus.units import MIB
-from cumulus_predictor.rehearsal.confinement import Launch, NoSandboxError
+from cumulus_predictor.rehearsal.confinement import ConfinedCommand, NoSandboxError
 from cumulus_predictor.rehearsal.stand_in.libraries import UnavailableError, cuda_core, machine_library
 
 
@@ -31,7 +31,7 @@ def _find_torch(_: Path) -> None:
 
 
 def _enter_sandbox(scratch: Path) -> None:
-    launch = Launch(
+    launch = ConfinedCommand(
         command=["true"],
         working_folder=Path.cwd(),
         environment=os.environ,

@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 from cumulus.errors import InputError
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.units import parse_duration, parse_size
 from cumulus_predictor.catalogue.cards import Card
-from cumulus_predictor.catalogue.gpus import Gpu, require_gpu
+from cumulus_predictor.catalogue.gpus import GpuModel, require_gpu
 
 DEFAULT_GPU = "A100-80GB"
 MOST_GPUS = 1024
@@ -20,7 +20,7 @@ _SHARE_OF_FREE_RAM = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class RehearsalRequest:
     command: Sequence[str] = field(kw_only=False)
     """The program and its arguments."""
     gpu: str | None = None
@@ -71,7 +71,7 @@ class Request:
         return None if self.gpu is None else Card.named(self.gpu)
 
     @property
-    def stand_in(self) -> Gpu:
+    def stand_in(self) -> GpuModel:
         """The model whose kernels are chosen."""
         return require_gpu((self.card and self.card.model) or DEFAULT_GPU)
 

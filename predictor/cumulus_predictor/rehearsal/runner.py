@@ -19,14 +19,14 @@ from typing import IO
 import psutil
 
 from cumulus.errors import CumulusError
-from cumulus.files import replacing
-from cumulus.home import Home
+from cumulus.storage.files import replacing
+from cumulus.storage.home import Home
 from cumulus.units import format_duration, format_size
-from cumulus_predictor.rehearsal.confinement import Launch
+from cumulus_predictor.rehearsal.confinement import ConfinedCommand
 from cumulus_predictor.rehearsal.hub_relay import HubRelay
 from cumulus_predictor.rehearsal.machine import StandInMachine
 from cumulus_predictor.rehearsal.observation import Ending, Observation
-from cumulus_predictor.rehearsal.request import Request
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 from cumulus_predictor.rehearsal.stand_in.plug import PROBLEM_FILE
 from cumulus_predictor.rehearsal.surroundings import download_caches, hub_endpoint, variables
 
@@ -68,7 +68,7 @@ class RehearsalError(CumulusError):
         return "\n\n".join([self.reason, *filter(None, [self.output]), *hints])
 
 
-def observe(request: Request) -> Observation:
+def observe(request: RehearsalRequest) -> Observation:
     home, card = (request.home or Home.locate()).create(), request.card
     machine = StandInMachine(
         gpu=request.stand_in, gpu_count=request.gpu_count, capacity_bytes=card.usable_bytes if card else None
@@ -77,7 +77,7 @@ def observe(request: Request) -> Observation:
         scratch, cache = Path(name).resolve(), (home.cache / "stand-in").resolve()
         folder, inherited = scratch / "machine", {**os.environ, **request.env}
         environment = machine.environment(variables(request, scratch / "home"), folder, cache)
-        launch = Launch(
+        launch = ConfinedCommand(
             command=request.command,
             working_folder=request.working_folder,
             environment=environment,
@@ -93,7 +93,7 @@ def observe(request: Request) -> Observation:
 
 
 class _Run:
-    def __init__(self, request: Request, process: "subprocess.Popen[bytes]", folder: Path) -> None:
+    def __init__(self, request: RehearsalRequest, process: "subprocess.Popen[bytes]", folder: Path) -> None:
         self._request, self._process, self._folder = request, process, folder
         self._lines: deque[str] = deque(maxlen=_LINES_KEPT)
         self._descendants: set[psutil.Process] = set()
@@ -174,7 +174,7 @@ def _reports(folder: Path) -> list[Path]:
     return [*folder.glob("*.stopped"), *folder.glob("*.ended")]
 
 
-def _largest(folder: Path, request: Request) -> Observation:
+def _largest(folder: Path, request: RehearsalRequest) -> Observation:
     found = {path: Observation(**json.loads(path.read_text())) for path in _reports(folder)}
     path = max(found, key=lambda path: found[path].reserved_bytes)
     if request.snapshot is not None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from cumulus.processes import outside_job
-from cumulus_predictor.rehearsal.request import Request
+from cumulus.process.background import outside_job
+from cumulus_predictor.rehearsal.request import RehearsalRequest
 
 # Without a network, trackers would wait or fail. With one, these are all that keeps them quiet.
 _QUIET = {
@@ -29,7 +29,7 @@ _QUIET = {
 _NOT_INHERITED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "SLURM_", "TORCHELASTIC_", "LOCAL_RANK", "STAND_IN_")
 
 
-def variables(request: Request, home: Path) -> dict[str, str]:
+def variables(request: RehearsalRequest, home: Path) -> dict[str, str]:
     """`home` takes the place of CUMULUS_HOME, so that the command neither resumes a real run nor passes for one."""
     inherited = {name: value for name, value in outside_job().items() if not name.startswith(_NOT_INHERITED)}
     given = {**inherited, **request.env}

@@ -45,6 +45,7 @@ def _run_worker(plans: dict[Path, Plan]) -> dict[Path, Timeline | CumulusError]:
         requests = [
             {
                 "workload": {key: value for key, value in plan.workload.to_dict().items() if key not in plan.assumed},
+                "kind": plan.model.kind,
                 "model": asdict(plan.model),
                 "path": str(path),
                 "error_path": str(Path(folder) / path.name),

@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from cumulus.errors import CumulusError
-from cumulus.files import decode_record, encode_record, replacing
-from cumulus.home import Home
+from cumulus.storage.files import decode_record, encode_record, replacing
+from cumulus.storage.home import Home
 from cumulus_predictor.memory.timeline import Timeline
 from cumulus_predictor.plan import Plan
 
@@ -31,7 +31,7 @@ def path_for(plan: Plan) -> Path:
 @cache
 def _environment() -> list[str]:
     package = Path(__file__).parents[1]
-    sources = [path for name in ("plan", "jobs", "trace") for path in sorted(package.glob(f"{name}/*.py"))]
+    sources = [path for name in ("kinds", "plan", "jobs", "trace") for path in sorted(package.glob(f"{name}/**/*.py"))]
     facts = [_digest(path) for path in (*sources, package / "memory" / "optimizers.py")]
     for library in ("torch", "transformers", "diffusers", "peft", "lightning"):
         with suppress(metadata.PackageNotFoundError):

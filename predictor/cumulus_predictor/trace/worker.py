@@ -15,10 +15,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from cumulus.errors import CumulusError
-from cumulus.workload import Workload
-from cumulus_predictor.catalogue.models import Model
 from cumulus_predictor.jobs import adapters, build_job
-from cumulus_predictor.jobs.loop import TORCH_OPTIMIZERS, Job, phases
+from cumulus_predictor.jobs.loop import TORCH_OPTIMIZERS, ModelJob, phases
+from cumulus_predictor.kinds.workload import KINDS, Workload
 from cumulus_predictor.memory import optimizers
 from cumulus_predictor.memory.timeline import (
     ACTIVATIONS,
@@ -71,7 +70,7 @@ def trace(plan: Plan) -> Timeline:
     return replace(timeline, events=timeline.events.copy(), notes=(*job.notes, *sorted(recorder.notes)))
 
 
-def _load(job: Job, plan: Plan, recorder: Recorder) -> dict[torch.Tensor, int]:
+def _load(job: ModelJob, plan: Plan, recorder: Recorder) -> dict[torch.Tensor, int]:
     """Put the weights on the timeline, and follow which block is at work. Returns the unit of each weight."""
     timeline = recorder.timeline
     units: dict[torch.Tensor, int] = {}
@@ -115,7 +114,7 @@ def _follow(block: nn.Module, unit: int, timeline: Timeline) -> None:
     block.register_forward_hook(leaving)
 
 
-def _finish_update(job: Job, plan: Plan, recorder: Recorder, first: bool) -> None:
+def _finish_update(job: ModelJob, plan: Plan, recorder: Recorder, first: bool) -> None:
     timeline = recorder.timeline
     for value in tree_leaves([list(optimizer.state.values()) for optimizer in job.optimizers or ()]):
         if isinstance(value, torch.Tensor) and value.is_meta:
@@ -126,7 +125,7 @@ def _finish_update(job: Job, plan: Plan, recorder: Recorder, first: bool) -> Non
         trained = [weight for weight in job.trained() if weight.ndim and len(weight)]
         matrices = [optimizers.Matrix(len(it), it.numel() // len(it), it.element_size(), it is table) for it in trained]
         if first:
-            optimizers.create_state(timeline, plan.workload, matrices)
+            optimizers.create_state(timeline, plan, matrices)
         optimizers.update(timeline, plan.workload, matrices)
     step = set(timeline.events[timeline.phases[-1][0] :])
     for event in step:
@@ -162,7 +161,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     kernels.install()
     for request in requests:
-        model = Model(**{**request["model"], "text_encoders": tuple(request["model"]["text_encoders"])})
+        model = KINDS[request["kind"]](**request["model"])
         plan = Plan(Workload.from_dict(request["workload"]), model)
         try:
             cache.save(Path(request["path"]), trace(plan), _user_files() if model.is_factory else [])

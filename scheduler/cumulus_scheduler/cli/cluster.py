@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
 from cumulus.errors import InputError
-from cumulus.home import Home
-from cumulus_scheduler.cli.shared import client
+from cumulus.storage.home import Home
+from cumulus.text.console import JsonFlag, print_json
+from cumulus_scheduler.cli.arguments import client
 
 if TYPE_CHECKING:
     from cumulus_scheduler.backends.local.control import DaemonControl
@@ -29,7 +29,7 @@ def nodes(json: JsonFlag = False) -> None:
         return
     from rich.console import Console
 
-    from cumulus_scheduler.cli.tables import nodes_view
+    from cumulus_scheduler.jobs.views import nodes_view
 
     Console().print(nodes_view(reports))
 
@@ -49,7 +49,7 @@ def undrain(targets: Targets = None) -> None:
 @scheduler.command()
 def start(json: JsonFlag = False) -> None:
     """Start the daemon, and return once it is ready."""
-    _need_local_backend()
+    _need_daemon()
     _control().start()
     status(json)
 
@@ -77,14 +77,19 @@ def run() -> None:
     """Run the daemon in the foreground, as for a service manager."""
     from cumulus_scheduler.backends.local.daemon import serve
 
-    _need_local_backend()
+    _need_daemon()
     serve(Home.locate())
 
 
-def _need_local_backend() -> None:
+def _need_daemon() -> None:
     """Also reports a mistake in the settings, which is better seen here than in the daemon's log."""
-    if (backend := client().settings.backend) != "local":
-        raise InputError("backend", backend, "has no daemon", "Just submit: Slurm does the scheduling.")
+    from cumulus_scheduler.backends.registry import Settings, open_backend
+
+    settings = Settings.load(Home.locate())
+    if "daemon" not in (backend := open_backend(Home.locate(), settings)).supports:
+        raise InputError(
+            "backend", settings.backend, "has no daemon", f"Just submit: {backend.title} does the scheduling."
+        )
 
 
 def _control() -> "DaemonControl":

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json, printable
-from cumulus.home import Home
+from cumulus.storage.home import Home
+from cumulus.text.console import JsonFlag, print_json, printable
 from cumulus.units import format_duration, format_size
-from cumulus_scheduler.cli.shared import client
+from cumulus_scheduler.cli.arguments import client
 
 app = typer.Typer()
 
@@ -19,8 +19,8 @@ def runs(json: JsonFlag = False) -> None:
     """List the checkpoints that scripts run outside the scheduler have left."""
     from rich.console import Console
 
-    from cumulus.standalone.kept import kept_runs
-    from cumulus_scheduler.cli.tables import add_row, plain_table
+    from cumulus.runs.standalone.kept import kept_runs
+    from cumulus_scheduler.jobs.views import add_row, plain_table
 
     kept = kept_runs(Home.locate())
     if json:
@@ -50,8 +50,8 @@ def clean(
     json: JsonFlag = False,
 ) -> None:
     """Delete old jobs with their results, logs and checkpoints. MLflow and the profile history keep theirs."""
-    from cumulus.standalone.kept import delete_spent
-    from cumulus_scheduler.cleaning import cutoff_for, standalone_notice
+    from cumulus.runs.standalone.kept import delete_spent
+    from cumulus_scheduler.backends.cleanup import cutoff_for, standalone_notice
 
     verb = "Would delete" if dry_run else "Deleted"
     if runs:

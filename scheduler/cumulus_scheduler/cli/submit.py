@@ -1,17 +1,26 @@
-"""The flags of `cumulus submit`, for help, completion and errors. They are made from the fields of `JobSpec`."""
+"""`cumulus submit`. Its flags are made from the fields of `JobOptions`."""
 
-import inspect
+import sys
 from collections.abc import Iterator
-from dataclasses import MISSING
+from dataclasses import MISSING, Field, asdict, fields
 from difflib import get_close_matches
-from typing import Annotated, Any, get_origin
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_origin
 
 import typer
 from typer.core import TyperCommand
 
-from cumulus.console import JsonFlag
 from cumulus.errors import InputError
-from cumulus_scheduler.cli import submitting
+from cumulus.text.console import JsonFlag, print_json, printable, with_flags
+from cumulus.units import format_size
+from cumulus_scheduler.backends.registry import JobOptions
+from cumulus_scheduler.cli.arguments import client
+from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE
+
+if TYPE_CHECKING:
+    from cumulus_scheduler.client import DryRun
+
+FLAGS = {f"--{item.name.replace('_', '-')}": item for item in fields(JobOptions) if item.name not in ("script", "args")}
 
 app = typer.Typer()
 
@@ -24,7 +33,7 @@ class _Command(TyperCommand):
             if type(error).__name__ != "NoSuchOption":
                 raise
             flag = getattr(error, "option_name", "")
-            nearest = get_close_matches(flag, [*submitting.FLAGS, "--dry-run", "--json"], n=1, cutoff=0.75)
+            nearest = get_close_matches(flag, [*FLAGS, "--dry-run", "--json"], n=1, cutoff=0.75)
             guess = f"Did you mean {nearest[0]}? " if nearest else ""
             raise InputError("flag", flag, "is unknown", f"{guess}The script's own arguments go after --.") from None
 
@@ -46,22 +55,77 @@ def submit(
     cumulus submit train.py --model-architecture base_model=gpt2 --training-config batch_size=8
     cumulus submit job.yaml --sweep=--lr=0.001,0.0003 --max-concurrent 2
     """
-    submitting.submit(script=script, args=args, dry_run=dry_run, json=json, **flags)
+    options: dict[str, Any] = {"script": script}
+    if script.lower().endswith((".yaml", ".yml")):
+        from cumulus_scheduler.submit.job_file import read_job_file
+
+        options = {"script": None, **read_job_file(Path(script))}
+    for item in FLAGS.values():
+        if (value := flags.get(item.name)) in (None, []):
+            continue
+        if get_origin(item.type) is dict:
+            from_file = options.get(item.name)
+            value = {**(from_file if isinstance(from_file, dict) else {}), **dict(_pairs(item.name, value))}
+        options[item.name] = value
+    if args:
+        options["args"] = args
+
+    if dry_run:
+        plan = client().dry_run(**options)
+        print_json(asdict(plan)) if json else _print_plan(plan)
+        return
+    job = client().submit(**options)
+    if json:
+        print_json(asdict(job))
+        return
+    # The id alone goes to standard output, for `job=$(cumulus submit ...)`.
+    print(job.job_id)
+    tasks = f"{len(job.task_ids)} tasks. Each asks" if len(job.task_ids) > 1 else "It asks"
+    print(f"Queued. {tasks} for {job.sizing}. Follow it with `cumulus tail {job.task_ids[0]}`.", file=sys.stderr)
+    for note in _rehearsals_notes(job.estimate):
+        print(note, file=sys.stderr)
+    if job.simulated:
+        print(SIMULATED_NOTICE, file=sys.stderr)
 
 
-def _flags() -> Iterator[inspect.Parameter]:
+def _rehearsals_notes(estimate: dict[str, Any] | None) -> list[str]:
+    if estimate is None or estimate["method"] != "rehearsal":
+        return []
+    return [printable(f"Note: {note}") for note in estimate["notes"]]
+
+
+def _pairs(option: str, texts: list[str]) -> Iterator[tuple[str, str | list[str]]]:
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals:
+            shown = f"{text[:3]}..." if option == "env" else text  # It may be a secret that lacks its name.
+            raise InputError(option, shown, "has no value", "Write NAME=VALUE.")
+        yield name, value.split(",") if option == "sweep" else value
+
+
+def _print_plan(plan: "DryRun") -> None:
+    print(f"Files ({len(plan.files)}, {format_size(plan.size_bytes)}):")
+    for file in plan.files:
+        print(f"  {printable(file)}")
+    for file, reason in plan.left_out.items():
+        print(f"  left out: {printable(file)} ({reason})")
+    if plan.tasks > 1:
+        print(f"Tasks: {plan.tasks}")
+    print(f"Asks for {plan.sizing}.\n{plan.placement}")
+    for note in _rehearsals_notes(plan.estimate):
+        print(note)
+    if plan.simulated:
+        print(SIMULATED_NOTICE)
+
+
+def _option(flag: str, item: "Field[Any]") -> Any:
     """Values stay text, and are checked where a job file's and Python's are."""
-    for flag, item in submitting.FLAGS.items():
-        kind: Any = list[str] | None if submitting.is_repeated(item) else str | None
-        metavar: str | None = "NAME=VALUE" if get_origin(item.type) is dict else "VALUE"
-        if submitting.is_switch(item):
-            flag, kind, metavar = f"{flag}/--no-{flag[2:]}", bool | None, None
-        default = "" if item.default in (None, MISSING) else f" Default: {item.default}."
-        details = typer.Option(flag, help=item.metadata["description"] + default, metavar=metavar, show_default=False)
-        annotation = Annotated[kind, details]
-        yield inspect.Parameter(item.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    kind: Any = list[str] | None if get_origin(item.type) in (list, dict) else str | None
+    metavar: str | None = "NAME=VALUE" if get_origin(item.type) is dict else "VALUE"
+    if item.type in (bool, bool | None):
+        flag, kind, metavar = f"{flag}/--no-{flag[2:]}", bool | None, None
+    help = item.metadata["description"] + ("" if item.default in (None, MISSING) else f" Default: {item.default}.")
+    return Annotated[kind, typer.Option(flag, help=help, metavar=metavar, show_default=False)]
 
 
-_own = [item for item in inspect.signature(submit).parameters.values() if item.name != "flags"]
-submit.__signature__ = inspect.Signature([*_own, *_flags()])  # type: ignore[attr-defined]
-app.command(cls=_Command)(submit)
+app.command(cls=_Command)(with_flags(submit, {item.name: _option(flag, item) for flag, item in FLAGS.items()}))

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from cumulus.console import JsonFlag, print_json
 from cumulus.errors import InputError
-from cumulus.home import Home
+from cumulus.storage.home import Home
+from cumulus.text.console import JsonFlag, print_json
 
 app = typer.Typer()
 
@@ -52,7 +52,7 @@ def ui(
 @app.command()
 def sync(json: JsonFlag = False) -> None:
     """Send MLflow whatever it lacks of any job or run, and wait until it has. Exits with 1 if some could not be."""
-    from cumulus.run_folder import RunFolder
+    from cumulus.storage.run_folder import RunFolder
     from cumulus.tracking.backlog import ship_all
 
     home = Home.locate()

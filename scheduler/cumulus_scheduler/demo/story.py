@@ -14,16 +14,16 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from cumulus.console import printable
 from cumulus.errors import CumulusError
+from cumulus.text.console import printable
 from cumulus.tracking.events import Cursor, read_events
 from cumulus.tracking.shipper import ship
 from cumulus.units import GIB, format_size
 from cumulus_scheduler.backends.local.control import DaemonControl
-from cumulus_scheduler.cli.tables import STATUS_STYLES, add_row, nodes_view, plain_table
 from cumulus_scheduler.client import CumulusClient
-from cumulus_scheduler.reports import SIMULATED_NOTICE, GpuReport
-from cumulus_scheduler.timeline import measured_peaks, read_timeline
+from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE, GpuReport
+from cumulus_scheduler.jobs.timeline import measured_peaks, read_timeline
+from cumulus_scheduler.jobs.views import STATUS_STYLES, add_row, nodes_view, plain_table
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _PATIENCE_SECONDS = 600

@@ -8,11 +8,11 @@ import time
 from contextlib import suppress
 
 from cumulus.errors import CumulusError, InputError
-from cumulus.files import read_record, write_record
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
-from cumulus.processes import start_detached
-from cumulus_scheduler.settings import Settings
+from cumulus.process.background import start_detached
+from cumulus.storage.files import read_record, write_record
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+from cumulus_scheduler.jobs.settings import SharedSettings
 
 FORMAT_VERSION = 1
 
@@ -35,7 +35,7 @@ class GatewayControl:
         """Held to start the gateway, and by the gateway as it decides to end."""
         return ProcessLock(self._home.gateway / "changing.lock")
 
-    def open(self, job_id: str, settings: Settings) -> str:
+    def open(self, job_id: str, settings: SharedSettings) -> str:
         """The job's URL, with the gateway listening there."""
         with self.changing():
             before = self._address()

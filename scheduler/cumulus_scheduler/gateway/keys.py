@@ -3,9 +3,9 @@
 import secrets
 from collections.abc import Mapping
 
-from cumulus.files import read_record, write_record
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
+from cumulus.storage.files import read_record, write_record
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
 
 FORMAT_VERSION = 1
 

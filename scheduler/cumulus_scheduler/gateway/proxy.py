@@ -13,10 +13,10 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
-from cumulus_scheduler.gateway.endpoints import find_endpoint
+from cumulus.storage.home import Home
 from cumulus_scheduler.gateway.keys import api_key
-from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.supervision.endpoints import find_endpoint
 
 # These describe one connection, not the message (RFC 9110, 7.6.1), or are answered here.
 _NOT_FORWARDED = {

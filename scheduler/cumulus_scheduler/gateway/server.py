@@ -8,11 +8,11 @@ import sys
 from contextlib import suppress
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.gateway.proxy import serving
-from cumulus_scheduler.jobs import JobFolder
-from cumulus_scheduler.timeline import read_timeline
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.timeline import read_timeline
 
 _CHECK_SECONDS = 2.0
 

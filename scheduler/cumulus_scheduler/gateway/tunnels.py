@@ -1,14 +1,14 @@
 """The client's side: waiting until a job can be reached."""
 
 from cumulus.errors import CumulusError, InputError
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus_scheduler.gateway.control import GatewayControl
-from cumulus_scheduler.gateway.endpoints import find_endpoint
-from cumulus_scheduler.jobs import JobFolder
-from cumulus_scheduler.settings import Settings
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.settings import SharedSettings
+from cumulus_scheduler.supervision.endpoints import find_endpoint
 
 
-def tunnel_url(home: Home, settings: Settings, folder: JobFolder) -> str | None:
+def tunnel_url(home: Home, settings: SharedSettings, folder: JobFolder) -> str | None:
     """The job's URL if its server is listening now."""
     if folder.job().spec.service_port is None:
         raise InputError("job", folder.run_id, "has no service_port", "Submit it with the port that it serves on.")

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from cumulus.attempt import Attempt
+from cumulus.runs.attempt import Attempt
 from cumulus.vram import STARTUP_FOLDER
-from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.jobs.attempts import Launch
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.supervision.devices import DEVICE_ORDER, UncertainGpuError, as_numbers
-from cumulus_scheduler.supervision.records import Launch
 
 # A job submitted from inside a distributed run must not take itself for one of that run's ranks.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK", "MLFLOW_RUN_ID")

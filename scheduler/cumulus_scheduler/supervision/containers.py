@@ -20,15 +20,16 @@ from pathlib import Path
 import psutil
 
 from cumulus.errors import CumulusError
-from cumulus.files import replacing
-from cumulus.home import Home
+from cumulus.storage.files import replacing
+from cumulus.storage.home import Home
 from cumulus.vram import STARTUP_FOLDER
-from cumulus_scheduler.bundling.images import APPTAINERS, split_mount
-from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.environments.images import APPTAINERS, split_mount
+from cumulus_scheduler.jobs.attempts import AttemptFiles, Launch
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.supervision.commands import Command, mps_folder
 from cumulus_scheduler.supervision.devices import UncertainGpuError, as_uuids
 from cumulus_scheduler.supervision.process_tree import descendants
-from cumulus_scheduler.supervision.records import AttemptFiles, Launch
 
 _PACKAGES = ("cumulus", "cumulus_predictor", "cumulus_scheduler", "lightning_cumulus")
 _OURS, _SPARE = "/opt/cumulus/packages", "/opt/cumulus/spare"
@@ -67,7 +68,7 @@ class Worker:
 
     def installer(self, requirements: list[str], result: Path) -> list[str]:
         """The command that writes to `result` the path of a Python which has them."""
-        module = "cumulus_scheduler.bundling.requirements"
+        module = "cumulus_scheduler.environments.requirements"
         return [self.python, "-m", module, str(self.cache), str(result), "--", *requirements]
 
     def status(self, code: int) -> int:
@@ -158,11 +159,11 @@ class ContainerWorker(Worker):
         yield f'exec "$1" {shlex.join(arguments)}\n'
 
     def _mounts(self, environment: dict[str, str]) -> Iterator[list[str]]:
-        from cumulus_scheduler.bundling.environments import local_paths
+        from cumulus_scheduler.environments.venvs import local_paths
 
         same_place = [self._folder.path, self.cache, *local_paths(self._job.spec.requirements)]
         if self._job.storage_url:
-            from cumulus.storage import Location
+            from cumulus.storage.locations import Location
 
             if storage := Location.parse("storage", self._job.storage_url).local_path:
                 storage.mkdir(parents=True, exist_ok=True)

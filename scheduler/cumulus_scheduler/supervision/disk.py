@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cumulus.units import MIB
-from cumulus_scheduler.supervision.records import Exit
+from cumulus_scheduler.jobs.attempts import Exit
 
 _LAST_BYTES = MIB
 _DYING_SECONDS = 15.0

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import psutil
 
+from cumulus.profiles.profile import STAND_IN_MARK, is_stand_in
 from cumulus.units import format_duration, format_size
 from cumulus.vram.nvml import GpuReading, NoDriverError, read_gpus
-from cumulus.vram.profile import STAND_IN_MARK, is_stand_in
 from cumulus.vram.shares import TOLERANCE_BYTES
-from cumulus_scheduler.jobs import Job
-from cumulus_scheduler.supervision.records import Exit, Launch
+from cumulus_scheduler.jobs.attempts import Exit, Launch
+from cumulus_scheduler.jobs.job import Job
 
 
 class Limits:

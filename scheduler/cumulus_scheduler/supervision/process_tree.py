@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.jobs.folder import JobFolder
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -3,7 +3,8 @@
 import os
 import threading
 
-from cumulus_scheduler.jobs import Job, JobFolder
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
 
 UPLOAD_SECONDS = 5.0
 
@@ -21,7 +22,7 @@ class StorageCopy:
         if self._url is None:
             return
         os.environ.update(self._folder.environment())  # The store's credentials are the submitter's.
-        from cumulus_scheduler.artifact_sync import ArtifactSync
+        from cumulus_scheduler.artifacts.sync import ArtifactSync
 
         self._sync = ArtifactSync(self._folder.artifacts, self._url)
         self._try("restore")

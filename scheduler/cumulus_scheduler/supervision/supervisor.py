@@ -8,20 +8,20 @@ import time
 from dataclasses import replace
 
 from cumulus.errors import CumulusError
-from cumulus.locks import ProcessLock
-from cumulus.preemption import PreemptionFlag
+from cumulus.process.signals import PreemptionFlag
+from cumulus.profiles.profile import Profile
+from cumulus.storage.locks import ProcessLock
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import read_profiles
-from cumulus.vram.profile import Profile
-from cumulus_scheduler.gateway.endpoints import ServiceWatch
-from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit, Launch
+from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.supervision import verdict
 from cumulus_scheduler.supervision.commands import Command, attempt_of, is_mps_running, job_environment, rank_commands
 from cumulus_scheduler.supervision.containers import worker_for
 from cumulus_scheduler.supervision.disk import Disk
+from cumulus_scheduler.supervision.endpoints import ServiceWatch
 from cumulus_scheduler.supervision.limits import Limits
 from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants, stop_descendants
-from cumulus_scheduler.supervision.records import AttemptFiles, Exit, Launch
 from cumulus_scheduler.supervision.storage_copy import StorageCopy
 
 _CHECK_SECONDS = 0.5

@@ -5,9 +5,9 @@ import signal
 import textwrap
 from collections.abc import Sequence
 
-from cumulus.attempt import Outcome
+from cumulus.runs.attempt import Outcome
 from cumulus.vram.meter import OUT_OF_MEMORY_PHRASES
-from cumulus_scheduler.supervision.records import Exit
+from cumulus_scheduler.jobs.attempts import Exit
 
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", re.MULTILINE)

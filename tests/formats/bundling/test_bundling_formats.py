@@ -6,20 +6,20 @@ from pathlib import Path
 import pytest
 
 from cumulus.errors import NewerFormatError
-from cumulus.home import Home
-from cumulus_scheduler.artifact_sync import ArtifactSync
-from cumulus_scheduler.bundling import environments
+from cumulus.storage.home import Home
+from cumulus_scheduler.artifacts.sync import ArtifactSync
+from cumulus_scheduler.environments import venvs
 from cumulus_scheduler.gateway.control import GatewayControl
-from cumulus_scheduler.gateway.endpoints import find_endpoint
 from cumulus_scheduler.gateway.keys import api_key
-from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.supervision.endpoints import find_endpoint
 
 
 def read_environment(root):
     python = root / "environment/env-example/bin/python"
     python.parent.mkdir(parents=True)
     python.touch()
-    return environments._finished(root / "environment") == python
+    return venvs._finished(root / "environment") == python
 
 
 def read_endpoint(root):

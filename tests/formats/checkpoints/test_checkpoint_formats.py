@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cumulus.errors import NewerFormatError
-from cumulus.standalone.last_run import LastRun
+from cumulus.runs.standalone.last_run import LastRun
 from lightning_cumulus import CumulusCheckpointIO
 from mlflow_runs import prepare_database
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from cumulus.errors import NewerFormatError
-from cumulus.vram.history import History
-from cumulus.vram.profile import Profile
+from cumulus.profiles.history import History
+from cumulus.profiles.profile import Profile
 from cumulus_predictor.commands.exchange import read_file
 
 FOLDER = Path(__file__).parent

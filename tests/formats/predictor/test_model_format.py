@@ -6,8 +6,8 @@ import pytest
 
 from cumulus.errors import NewerFormatError
 from cumulus_predictor import Workload, estimate, refit_if_due
-from cumulus_predictor.learning.correction import log_factor, read_correction, shipped_correction, site_model_path
-from cumulus_predictor.refitting import refit_now
+from cumulus_predictor.correction.trees import log_factor, read_correction, shipped_correction, site_model_path
+from cumulus_predictor.learning.refitting import refit_now
 
 FOLDER = Path(__file__).parent
 JOB = Workload(model="distilgpt2", batch_size=1, sequence_length=64)

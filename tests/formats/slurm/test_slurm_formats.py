@@ -8,10 +8,10 @@ import pytest
 from cumulus import CumulusClient
 from cumulus.errors import NewerFormatError
 from cumulus.units import GIB
-from cumulus_scheduler.backends.slurm.catching_up import Watch
 from cumulus_scheduler.backends.slurm.drains import drained_nodes
 from cumulus_scheduler.backends.slurm.ledger import Ledger
-from cumulus_scheduler.jobs import JobFolder
+from cumulus_scheduler.backends.slurm.reconciliation import Watch
+from cumulus_scheduler.jobs.folder import JobFolder
 
 JOB = "1e9eb871"
 READERS = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class State(Enum):
+class Filling(Enum):
     REAL = "what a GPU would have computed"
     INVENTED = "valid values, but not the true ones"
     BLANK = "whatever was there before"
@@ -23,12 +23,12 @@ _MOST_FLOATS = 2**15
 _MOST_INVENTED = 2**22
 
 
-def state_of(tensor: Tensor) -> State:
-    default = State.FRESH if tensor.is_cuda else State.REAL
-    return getattr(tensor.untyped_storage(), "stand_in_state", default) if tensor.numel() else State.REAL
+def state_of(tensor: Tensor) -> Filling:
+    default = Filling.FRESH if tensor.is_cuda else Filling.REAL
+    return getattr(tensor.untyped_storage(), "stand_in_state", default) if tensor.numel() else Filling.REAL
 
 
-def set_state(tensor: Tensor, state: State) -> None:
+def set_state(tensor: Tensor, state: Filling) -> None:
     tensor.untyped_storage().stand_in_state = state  # type: ignore[attr-defined]
 
 
@@ -75,7 +75,7 @@ def invent(tensor: Tensor) -> None:
     else:
         host.zero_()
     if fills_storage(host) and fills_storage(tensor):
-        set_state(tensor, State.INVENTED)
+        set_state(tensor, Filling.INVENTED)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .contents import State, is_small, on_host, set_state, state_of
+from .contents import Filling, is_small, on_host, set_state, state_of
 
 
 def watch_launches(jit: ModuleType) -> None:
@@ -16,9 +16,9 @@ def watch_launches(jit: ModuleType) -> None:
     @wraps(run)
     def run_and_mark(*args: Any, **kwargs: Any) -> Any:
         for item in (*args, *kwargs.values()):
-            is_real = type(item) is torch.Tensor and item.is_cuda and state_of(item) is State.REAL
+            is_real = type(item) is torch.Tensor and item.is_cuda and state_of(item) is Filling.REAL
             if is_real and is_small(item) and not on_host(item).any():
-                set_state(item, State.BLANK)
+                set_state(item, Filling.BLANK)
         return run(*args, **kwargs)
 
     jit.JITFunction.run = run_and_mark

@@ -11,7 +11,7 @@ _ROUNDING = 512
 _NEVER = 2**62
 
 
-class Mark(NamedTuple):
+class Milestone(NamedTuple):
     """Where the script was after so many allocations."""
 
     allocations: int
@@ -35,7 +35,7 @@ def condense(
     snapshot: dict[str, Any],
     device: int,
     allocations: int,
-    marks: list[Mark],
+    marks: list[Milestone],
     *,
     gradients: set[int],
     optimizer_state: set[int],
@@ -100,9 +100,9 @@ def _older_blocks(snapshot: dict[str, Any], device: int, traced: list[_Block]) -
 class _Lifetimes:
     """Tells what a block was for from when it came and went, which holds for any framework."""
 
-    def __init__(self, marks: list[Mark], gradients: set[int], optimizer_state: set[int]) -> None:
+    def __init__(self, marks: list[Milestone], gradients: set[int], optimizer_state: set[int]) -> None:
         self._marks, self._gradients, self._optimizer_state = (
-            [Mark(0, "load", False, None), *marks],
+            [Milestone(0, "load", False, None), *marks],
             gradients,
             optimizer_state,
         )
@@ -110,7 +110,7 @@ class _Lifetimes:
         self._step_ends = [mark.allocations for mark in marks if mark.ends_step]
         self._others = [mark.allocations for mark in marks if mark.phase != "backward"]
 
-    def mark_at(self, moment: int) -> Mark:
+    def mark_at(self, moment: int) -> Milestone:
         return self._marks[bisect_right(self._counts, moment) - 1]
 
     def place_at(self, moment: int) -> Place | None:

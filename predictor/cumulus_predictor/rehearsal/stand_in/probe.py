@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .history import Mark, condense
+from .history import Milestone, condense
 from .places import Place, innermost, stack
 from .sightings import seen
 
@@ -68,7 +68,7 @@ class _Probe:
         self._wanted_steps = int(os.environ.get("STAND_IN_STEPS", 0))
         self._pid = 0
         self._lock = threading.RLock()
-        self._marks: dict[int, list[Mark]] = {}
+        self._marks: dict[int, list[Milestone]] = {}
         self._peaks: dict[int, tuple[int, int]] = {}
         self._phase = self._peak_phase = "load"
         self._grew_at_allocation = self._grew_at_step = self._allocations = self._last_notable_bytes = 0
@@ -204,7 +204,7 @@ class _Probe:
                 if peaks[0] > max((allocated for allocated, _ in self._peaks.values()), default=0):
                     self._peak_phase = self._phase
                 self._peaks[device] = max(earlier[0], peaks[0]), max(earlier[1], peaks[1])
-                self._marks.setdefault(device, []).append(Mark(count, phase or self._phase, ends_step, place))
+                self._marks.setdefault(device, []).append(Milestone(count, phase or self._phase, ends_step, place))
             self._phase = phase or self._phase
             if (size := sum(map(sum, self._peaks.values()))) > _NOTABLE_GROWTH * self._last_notable_bytes:
                 self._last_notable_bytes = size

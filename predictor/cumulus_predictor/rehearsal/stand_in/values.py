@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
-from .contents import State, can_invent, fills_storage, invent, is_number_like, is_small, on_host, set_state, state_of
+from .contents import Filling, can_invent, fills_storage, invent, is_number_like, is_small, on_host, set_state, state_of
 from .operators import Operator, tensors_in
 from .places import innermost, stack
 from .sightings import seen
@@ -27,7 +27,7 @@ _DECIDES_SHAPE = ("nonzero", "_unique", "_unique2", "unique_dim", "unique_consec
 _READS = ("_local_scalar_dense", "equal", *_DECIDES_SHAPE)
 _CONVOLUTIONS = ("cudnn_convolution", "cudnn_convolution_transpose")
 _LAYERS = ("mm", "addmm", "bmm", "index_select", *_CONVOLUTIONS)
-_LACKING = (State.BLANK, State.FRESH)
+_LACKING = (Filling.BLANK, Filling.FRESH)
 _MOST_GUESSES = 100
 
 
@@ -60,7 +60,7 @@ class Kernel:
     def _before_transfer(self, target: Tensor, source: Tensor) -> None:
         if source.is_cuda:
             self._before_reading([source], steers=is_number_like(source))
-        elif target.dim() > 1 and state_of(source) is State.REAL:
+        elif target.dim() > 1 and state_of(source) is Filling.REAL:
             seen.batch_shapes.add(tuple(target.shape))
 
     def _write(self, args: Arguments, kwargs: Keywords) -> Any:
@@ -70,11 +70,11 @@ class Kernel:
         inputs = tensors_in([*args[operator.name in _OVERWRITES :], *named])
         states, earlier_states = list(map(state_of, inputs)), list(map(state_of, targets))
         if _thread.is_in_collective:  # It copies out of buffers that NCCL has filled.
-            states = [State.REAL if state is State.FRESH else state for state in states]
+            states = [Filling.REAL if state is Filling.FRESH else state for state in states]
         seed = _seed(inputs + targets, kwargs) if operator.is_random else None
         updated = [item for item in targets if any(item is other for other in inputs)]
         if not self.computes_everything:
-            updated = [item for item in updated if is_small(item) and State.BLANK not in states]
+            updated = [item for item in updated if is_small(item) and Filling.BLANK not in states]
 
         with _undone(updated) if updated else nullcontext():
             result = operator.call(DispatchKey.CUDA, *args, **kwargs)
@@ -82,15 +82,15 @@ class Kernel:
         outputs = targets + [item for item in tensors_in([result]) if not any(item is other for other in targets)]
         if operator.name in _CONVOLUTIONS:
             seen.convolution_bytes = max(seen.convolution_bytes, sum(item.nbytes for item in inputs + outputs))
-        state = State.REAL if all(state is State.REAL for state in states) else State.INVENTED
-        if state is State.INVENTED and (answer := self._if_finite(args)) is not None and is_small(outputs[0]):
+        state = Filling.REAL if all(state is Filling.REAL for state in states) else Filling.INVENTED
+        if state is Filling.INVENTED and (answer := self._if_finite(args)) is not None and is_small(outputs[0]):
             on_host(outputs[0]).fill_(answer)
-            state = State.REAL
+            state = Filling.REAL
         elif not (self.computes_everything or _prepare_inputs(inputs, states, outputs)):
-            state = State.BLANK
+            state = Filling.BLANK
         else:
             with nullcontext() if seed is None else _seeded(seed):
-                state = state if self._compute(args, kwargs, result) else State.BLANK
+                state = state if self._compute(args, kwargs, result) else Filling.BLANK
         _mark(outputs, earlier_states, state)
         return result
 
@@ -120,14 +120,14 @@ class Kernel:
         for item in () if self.computes_everything else tensors:
             if (state := state_of(item)) in _LACKING and (can_invent(item) if steers else is_small(item)):
                 invent(item)
-            is_news = steers and state is not State.REAL and len(seen.guesses) < _MOST_GUESSES
+            is_news = steers and state is not Filling.REAL and len(seen.guesses) < _MOST_GUESSES
             if is_news and (place := innermost(stack(), "user", "library")):
                 seen.guesses["{}:{}".format(*place)] = None
 
     def _read(self, args: Arguments, kwargs: Keywords) -> Any:
         """For a kernel whose answer, or the shape of it, depends on the values."""
         name, inputs = self.operator.name, tensors_in(args)
-        state = State.REAL if all(state_of(item) is State.REAL for item in inputs) else State.INVENTED
+        state = Filling.REAL if all(state_of(item) is Filling.REAL for item in inputs) else Filling.INVENTED
         # Kernels check their arguments this way, and a script reads a float mostly to log it.
         self._before_reading(inputs, steers=name in _DECIDES_SHAPE or (_thread.depth == 1 and is_number_like(args[0])))
         if name == "_local_scalar_dense":
@@ -155,16 +155,18 @@ class Collective(Kernel):
             result = self.operator.call(DispatchKey.CUDA, *args, **kwargs)
         finally:
             _thread.is_in_collective = False
-        state = next((state for state in (State.BLANK, State.INVENTED, State.REAL) if state in states), State.BLANK)
+        state = next(
+            (state for state in (Filling.BLANK, Filling.INVENTED, Filling.REAL) if state in states), Filling.BLANK
+        )
         for item in tensors:
-            set_state(item, state if is_small(item) else State.BLANK)
+            set_state(item, state if is_small(item) else Filling.BLANK)
         return result
 
 
-def _prepare_inputs(inputs: list[Tensor], states: list[State], outputs: list[Tensor]) -> bool:
+def _prepare_inputs(inputs: list[Tensor], states: list[Filling], outputs: list[Tensor]) -> bool:
     """Whether the outputs are worth computing. Indices and masks are even where their inputs must be invented."""
     numbers = [item for item in outputs if is_number_like(item)]
-    if not outputs or not all(map(is_small, numbers or outputs)) or State.WEIGHTS in states:
+    if not outputs or not all(map(is_small, numbers or outputs)) or Filling.WEIGHTS in states:
         return False
     lacking = [item for item, state in zip(inputs, states, strict=True) if state in _LACKING and item.is_cuda]
     if not numbers:
@@ -176,12 +178,12 @@ def _prepare_inputs(inputs: list[Tensor], states: list[State], outputs: list[Ten
     return True
 
 
-def _mark(outputs: list[Tensor], earlier_states: list[State], state: State) -> None:
+def _mark(outputs: list[Tensor], earlier_states: list[Filling], state: Filling) -> None:
     """The first outputs existed before. Real values in a part of one make the rest no better than it was."""
     for index, item in enumerate(outputs):
-        earlier = earlier_states[index] if index < len(earlier_states) else State.FRESH
+        earlier = earlier_states[index] if index < len(earlier_states) else Filling.FRESH
         if item.is_cuda:
-            is_partial = state is State.REAL and earlier is not State.FRESH and not fills_storage(item)
+            is_partial = state is Filling.REAL and earlier is not Filling.FRESH and not fills_storage(item)
             set_state(item, earlier if is_partial else state)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .contents import State, is_small, set_state, state_of
+from .contents import Filling, is_small, set_state, state_of
 
 _mapped_files: set[range] = set()
 
@@ -30,7 +30,7 @@ def recognise() -> None:
 
 def _mark_parameter(module: torch.nn.Module, name: str, parameter: Tensor) -> None:
     if type(parameter) is torch.nn.Parameter and parameter.is_cpu and not is_small(parameter):
-        set_state(parameter, State.WEIGHTS)
+        set_state(parameter, Filling.WEIGHTS)
 
 
 def skips(name: str, targets: list[Tensor], arguments: list[Tensor]) -> bool:
@@ -41,9 +41,9 @@ def skips(name: str, targets: list[Tensor], arguments: list[Tensor]) -> bool:
     if not any(map(_is_weights, sources)):
         return False
     for item in targets:
-        set_state(item, State.WEIGHTS)
+        set_state(item, Filling.WEIGHTS)
     return True
 
 
 def _is_weights(tensor: Tensor) -> bool:
-    return state_of(tensor) is State.WEIGHTS or any(tensor.data_ptr() in file for file in tuple(_mapped_files))
+    return state_of(tensor) is Filling.WEIGHTS or any(tensor.data_ptr() in file for file in tuple(_mapped_files))

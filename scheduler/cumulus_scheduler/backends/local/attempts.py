@@ -5,21 +5,24 @@ import os
 import sqlite3
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
-from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share
+from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share, state_of
 from cumulus_scheduler.backends.local.standby import Standby
-from cumulus_scheduler.jobs import FOLDER_DAMAGE, JobFolder
-from cumulus_scheduler.learning import learn_from
-from cumulus_scheduler.lifecycle import HELD_REASON, Step, next_step
+from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit, Launch, read_exits
+from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
+from cumulus_scheduler.jobs.history import learn_from
+from cumulus_scheduler.jobs.lifecycle import JobState, Transition
 from cumulus_scheduler.placement.records import Share
 from cumulus_scheduler.supervision.process_tree import kill_strays
-from cumulus_scheduler.supervision.records import AttemptFiles, Exit, Launch, read_exits
 
 GPU_GONE = "its GPU is gone"
 
@@ -44,11 +47,11 @@ class Attempts:
                 row = self._queue.row(job_id)
                 if row is None or row["status"] != "pending" or row["held"]:
                     return True
-                attempt, now = row["attempt"] + 1, time.time()
-                protected_until = now + protection_seconds if row["evictions"] else 0
-                self._queue.update(job_id, status="running", attempt=attempt, share=share, reason=reason)
-                self._queue.update(job_id, started_at=now, protected_until=protected_until)
-            self._launch(row, attempt, share, reason, reservation)
+                now = time.time()
+                state = lifecycle.started(state_of(row), reason, now)
+                protected_until = now + protection_seconds if state.evictions else 0
+                self._queue.store(job_id, state, share=share, protected_until=protected_until)
+            self._launch(row, state.attempt, share, reason, reservation)
             return True
         finally:
             os.close(reservation)
@@ -60,13 +63,15 @@ class Attempts:
             try:
                 if not self._is_over(folder, row["attempt"]):
                     continue
-                step, exit_code = self._next_step(folder, row, machine, gpus)
+                exits, largest_bytes = self._observe(folder, row, machine, gpus)
+                change = partial(lifecycle.after_attempt, folder.job(), exits=exits, largest_gpu_bytes=largest_bytes)
+                exit_code = exits[-1].exit_code
             except FOLDER_DAMAGE as error:
                 if kill_strays(folder, row["attempt"]):
                     continue
-                step, exit_code = Step("failed", str(error), decode_request(row["request"])), None
+                change, exit_code = partial(lifecycle.after_damage, message=str(error)), None
             self._supervisors.pop(row["job_id"], None)
-            self._move_on(folder, step, exit_code)
+            self._store(folder, change, exit_code)
 
     def _is_overbooked(self, share: Share, gpus: list[GpuState]) -> bool:
         free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus}
@@ -115,38 +120,28 @@ class Attempts:
         finally:
             files.lock.release()
 
-    def _next_step(
+    def _observe(
         self, folder: JobFolder, row: sqlite3.Row, machine: Machine, gpus: list[GpuState]
-    ) -> tuple[Step, int | None]:
-        request = decode_request(row["request"])
-        job, exits = folder.job(), read_exits(folder, row["attempt"])
-        learn_from(self._home, folder, job, row["attempt"])
+    ) -> tuple[list[Exit], int]:
+        """How each attempt ended, and the most memory that another could have."""
+        exits = read_exits(folder, row["attempt"])
+        learn_from(self._home, folder, folder.job(), row["attempt"])
         if exits[-1].kind == "failed" and set(decode_share(row["share"]).gpu_ids) - machine.present_ids:
             exits[-1] = replace(exits[-1], kind="lost", message=f"{exits[-1].message}; {GPU_GONE}")
             AttemptFiles(folder, row["attempt"]).write_exit(exits[-1])
-        largest_gpu_bytes = machine.largest_share_bytes(gpus, request) if exits[-1].kind == "oom" else 0
-        return next_step(job, request, exits, largest_gpu_bytes=largest_gpu_bytes), exits[-1].exit_code
+        is_too_small = exits[-1].kind == "oom"
+        return exits, machine.largest_share_bytes(gpus, decode_request(row["request"])) if is_too_small else 0
 
-    def _move_on(self, folder: JobFolder, step: Step, exit_code: int | None) -> None:
+    def _store(self, folder: JobFolder, change: Callable[..., Transition[JobState]], exit_code: int | None) -> None:
         with self._queue.transaction():
-            row = self._queue.row(folder.run_id)
+            row = self._queue.row(folder.run_id)  # Again, since it may have been held or cancelled meanwhile.
             assert row is not None
-            if row["stop"] == "cancelled" and step.status != "succeeded":
-                step = Step("cancelled", row["reason"], step.request)
-            if step.requeues:
-                self._queue.update(
-                    folder.run_id,
-                    status="pending",
-                    reason=HELD_REASON if row["held"] else step.message,
-                    request=step.request,
-                    evictions=row["evictions"] + (step.status == "preempted"),
-                    share=None,
-                    stop=None,
-                )
-            else:
-                self._queue.end(folder.run_id, step.status, step.message, exit_code)
-            # Inside the transaction: an event may then be written twice, but is never missing.
+            transition = change(state_of(row), now=time.time())
             with suppress(*FOLDER_DAMAGE):
-                step.record(folder.event_log(row["attempt"], strict=True))
+                transition.recorded(folder.event_log(row["attempt"], strict=True))
+            if (state := transition.state).ended_at:
+                self._queue.store(folder.run_id, state, exit_code=exit_code)
+            else:
+                self._queue.store(folder.run_id, state, share=None)
             outbox.request(self._home, folder)
-        logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], step.status)
+        logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], transition.events[0][0])

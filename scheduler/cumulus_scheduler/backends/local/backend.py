@@ -5,27 +5,36 @@ import time
 from collections.abc import Iterator, Sequence
 
 from cumulus.errors import CumulusError, InputError, suggest
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler import placement
+from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.local.admission import check_jobs, check_variables
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
-from cumulus_scheduler.backends.local.queue import Queue
-from cumulus_scheduler.backends.local.stopping import mark_stopping, send_stops
-from cumulus_scheduler.jobs import Job, JobFolder
-from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER, HELD_BY_OWNER, HELD_REASON
+from cumulus_scheduler.backends.local.options import LocalSettings
+from cumulus_scheduler.backends.local.queue import Queue, state_of
+from cumulus_scheduler.backends.local.stops import send_stops
+from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
+from cumulus_scheduler.jobs.reports import GpuReport, JobReport, NodeReport
 from cumulus_scheduler.placement import Evict, Start, Waiting
-from cumulus_scheduler.reports import GpuReport, JobReport, NodeReport
-from cumulus_scheduler.settings import Settings
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """Opens the queue for each call, so one client can serve many threads."""
 
-    def __init__(self, home: Home, settings: Settings) -> None:
-        self._home, self._settings = home, settings
-        self._daemon = DaemonControl(home)
+    title = "one machine"
+    supports = frozenset({"services", "daemon"})
+
+    def __init__(self, home: Home, settings: LocalSettings) -> None:
+        super().__init__(home)
+        self._settings, self._daemon = settings, DaemonControl(home)
+
+    def describe(self) -> str:
+        pid = self._daemon.pid()
+        return "not running; it starts with the first job" if pid is None else f"running, as process {pid}"
 
     def check(self, jobs: Sequence[Job]) -> None:
         check_jobs(jobs, Machine(self._home, self._settings, self._settings.simulated_gpus), self._settings)
@@ -72,24 +81,18 @@ class LocalBackend:
         with Queue(self._home) as queue:
             with queue.transaction():
                 for row in _unfinished(queue, job_ids):
-                    if row["status"] == "running":
-                        mark_stopping(queue, row, "cancelled", CANCELLED_BY_OWNER)
-                        continue
-                    queue.end(row["job_id"], "cancelled", CANCELLED_BY_OWNER)
                     folder = JobFolder.of(self._home, row["job_id"])
-                    folder.event_log(row["attempt"]).status("cancelled", CANCELLED_BY_OWNER)
-                    outbox.request(self._home, folder)
+                    state = lifecycle.cancelled(state_of(row), time.time()).recorded(folder.event_log(row["attempt"]))
+                    queue.store(row["job_id"], state)
+                    if state.ended_at:
+                        outbox.request(self._home, folder)
             send_stops(self._home, queue)
         self._nudge()
 
     def hold(self, job_ids: Sequence[str], held: bool) -> None:
         with Queue(self._home) as queue, queue.transaction():
             for row in _unfinished(queue, job_ids):
-                queue.update(row["job_id"], held=held)
-                if row["status"] == "pending" and held != row["held"]:
-                    queue.update(row["job_id"], reason=HELD_REASON if held else "Released.")
-                elif row["status"] == "running" and held and row["preemptible"]:
-                    mark_stopping(queue, row, "preempted", HELD_BY_OWNER)
+                queue.store(row["job_id"], lifecycle.on_hold(state_of(row), held, preemptible=row["preemptible"]))
         self._nudge()
 
     def set_priority(self, job_ids: Sequence[str], priority: int) -> None:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
-from cumulus.processes import start_detached
+from cumulus.process.background import start_detached
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
 
 _PATIENCE_SECONDS = 60
 

@@ -11,20 +11,22 @@ from collections import defaultdict
 from contextlib import suppress
 
 from cumulus.errors import CumulusError
-from cumulus.files import replacing
-from cumulus.home import Home
-from cumulus.preemption import PreemptionFlag
+from cumulus.process.signals import PreemptionFlag
+from cumulus.storage.files import replacing
+from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus.vram.nvml import release_driver
 from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
-from cumulus_scheduler.backends.local.queue import Queue
+from cumulus_scheduler.backends.local.options import DAEMON_SETTINGS
+from cumulus_scheduler.backends.local.queue import Queue, state_of
 from cumulus_scheduler.backends.local.standby import Standby
-from cumulus_scheduler.backends.local.stopping import mark_stopping, send_stops
+from cumulus_scheduler.backends.local.stops import send_stops
+from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.gateway.control import GatewayControl
+from cumulus_scheduler.jobs import lifecycle
 from cumulus_scheduler.placement import Share, Start, Wait, schedule
-from cumulus_scheduler.settings import DAEMON_SETTINGS, Settings
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
@@ -99,7 +101,7 @@ class Daemon:
     def _evict(self, job_id: str, reason: str) -> None:
         with self._queue.transaction():
             if (row := self._queue.row(job_id)) is not None:
-                mark_stopping(self._queue, row, "preempted", reason.rstrip("."))
+                self._queue.store(job_id, lifecycle.stopping(state_of(row), "preempted", reason.rstrip(".")))
 
     def _explain(self, reasons: dict[str, str]) -> None:
         changed = defaultdict(list)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.units import GIB
 from cumulus.vram.nvml import GpuReading, LeftOutGpu, NoDriverError, Survey, survey_gpus
+from cumulus_scheduler.backends.local.options import LocalSettings
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
 from cumulus_scheduler.placement import Gpu, Node, Request
 from cumulus_scheduler.placement.records import DESKTOP_BYTES
-from cumulus_scheduler.settings import Settings
 from cumulus_scheduler.supervision.commands import is_mps_running
 from cumulus_scheduler.supervision.process_tree import descendants
 
@@ -33,7 +33,7 @@ class GpuState:
 
 
 class Machine:
-    def __init__(self, home: Home, settings: Settings, simulated_gpus: Sequence[float]) -> None:
+    def __init__(self, home: Home, settings: LocalSettings, simulated_gpus: Sequence[float]) -> None:
         self._settings, self.simulated_gpus = settings, list(simulated_gpus)
         # Pretend GPUs are nobody else's business, unless the settings name a folder to share them through.
         folder = settings.reservations_folder or (home.scheduler if simulated_gpus else shared_folder())

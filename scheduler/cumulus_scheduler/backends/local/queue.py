@@ -2,20 +2,20 @@
 
 import json
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import lru_cache
 from typing import Any
 
 from cumulus.errors import CumulusError
-from cumulus.files import check_format
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
-from cumulus_scheduler.jobs import Job, request_from_dict
+from cumulus.storage.files import check_format
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+from cumulus_scheduler.jobs.job import Job, request_from_dict
+from cumulus_scheduler.jobs.lifecycle import JobState
+from cumulus_scheduler.jobs.reports import JobReport, JobStatus
 from cumulus_scheduler.placement.records import REMEMBERED, Request, Running, Share, Waiting
-from cumulus_scheduler.reports import JobReport, JobStatus
 
 FORMAT_VERSION = 1
 _IDS_IN_A_STATEMENT = 900
@@ -188,8 +188,15 @@ class Queue:
     def set_fact(self, name: str, value: Sequence[object]) -> None:
         self._db.execute("INSERT OR REPLACE INTO machine VALUES (?, ?)", [name, json.dumps(value)])
 
-    def end(self, job_id: str, status: str, reason: str, exit_code: int | None = None) -> None:
-        self.update(job_id, status=status, reason=reason, exit_code=exit_code, ended_at=time.time(), stop=None, held=0)
+    def store(self, job_id: str, state: JobState, **columns: object) -> None:
+        """The table knows only two causes of a stop. The reason says more."""
+        stop = state.stop and ("cancelled" if state.stop == "cancelled" else "preempted")
+        self.update(job_id, **{**vars(state), "stop": stop, **columns})
+
+
+def state_of(row: sqlite3.Row) -> JobState:
+    values = {item.name: row[item.name] for item in fields(JobState)}
+    return JobState(**{**values, "request": decode_request(row["request"]), "held": bool(row["held"])})
 
 
 def _encode(value: object) -> object:

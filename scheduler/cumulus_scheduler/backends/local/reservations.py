@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cumulus.errors import CumulusError
-from cumulus.files import decode_record, encode_record
-from cumulus.home import Home
+from cumulus.storage.files import decode_record, encode_record
+from cumulus.storage.home import Home
 
 FORMAT_VERSION = 1
 _PREFIX = "cumulus-share-"

@@ -4,8 +4,8 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from cumulus.home import Home
-from cumulus.processes import start_detached
+from cumulus.process.background import start_detached
+from cumulus.storage.home import Home
 
 _LONGEST_ORDER_BYTES = 256
 

@@ -3,13 +3,13 @@
 import os
 import sys
 
-from cumulus.home import Home
+from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.backends.local.reservations import sign
 from cumulus_scheduler.backends.local.standby import await_order
-from cumulus_scheduler.jobs import JobFolder
-from cumulus_scheduler.supervision.records import AttemptFiles
+from cumulus_scheduler.jobs.attempts import AttemptFiles
+from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.supervision.supervisor import Supervisor
 
 

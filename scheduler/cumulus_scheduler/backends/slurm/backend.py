@@ -4,40 +4,55 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from cumulus.errors import InputError, suggest
-from cumulus.home import Home
+from cumulus.storage.home import Home
+from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.slurm import endings, preparation
-from cumulus_scheduler.backends.slurm.catching_up import Entries, Watch, read_entries
 from cumulus_scheduler.backends.slurm.commands import OutageError, SlurmError, compress_nodes, expand_nodes, run
-from cumulus_scheduler.backends.slurm.drafts import Draft
+from cumulus_scheduler.backends.slurm.drafts import BatchDraft
 from cumulus_scheduler.backends.slurm.drains import drained_nodes, set_drained
 from cumulus_scheduler.backends.slurm.inventory import Inventory
-from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger, Plan, Stop
-from cumulus_scheduler.backends.slurm.reporting import job_report, node_report
-from cumulus_scheduler.backends.slurm.submitting import rehearse, resubmit, send, withdraw
+from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger, LoginPlan
+from cumulus_scheduler.backends.slurm.options import SlurmOptions, SlurmSettings
+from cumulus_scheduler.backends.slurm.reconciliation import Entries, Watch, read_entries
+from cumulus_scheduler.backends.slurm.reports import job_report, node_report
+from cumulus_scheduler.backends.slurm.sbatch import rehearse, resubmit, send, withdraw
 from cumulus_scheduler.gateway.control import GatewayControl
-from cumulus_scheduler.jobs import Job, JobFolder
-from cumulus_scheduler.lifecycle import CANCELLED_BY_OWNER
+from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
+from cumulus_scheduler.jobs.reports import JobReport, NodeReport
 from cumulus_scheduler.placement.records import Request
-from cumulus_scheduler.reports import JobReport, NodeReport
-from cumulus_scheduler.settings import Settings
 
 _FOLDER_POLL_SECONDS = 2.0
 
 logger = logging.getLogger("cumulus")
 
 
-class SlurmBackend:
-    def __init__(self, home: Home, settings: Settings) -> None:
-        self._home, self._settings = home, settings
+class SlurmBackend(Backend):
+    title = "Slurm"
+    supports = frozenset({"several nodes", "services"})
+    options = SlurmOptions
+
+    def __init__(self, home: Home, settings: SlurmSettings) -> None:
+        super().__init__(home)
+        self._settings = settings
         self._watch = Watch(home, settings.slurm_poll_seconds)
         self._shown: tuple[float, Inventory] | None = None
         preparation.move_to_scratch(home, settings)
+
+    def setup_lines(self, options: Mapping[str, Any]) -> list[str]:
+        return self._settings.setup_lines(SlurmOptions.among(options))
+
+    def describe(self) -> str:
+        nodes = self.nodes()
+        return f"Slurm, with {len(nodes)} nodes and {sum(len(node.gpus) for node in nodes)} GPUs"
 
     def check(self, jobs: Sequence[Job]) -> None:
         preparation.check_scratch(self._home, self._settings)
@@ -85,7 +100,7 @@ class SlurmBackend:
     def cancel(self, job_ids: Sequence[str]) -> None:
         slurm_ids = []
         for ledger, _ in self._unfinished(job_ids):
-            if (entry := ledger.change(partial(_cancelled, ledger))) and entry.slurm_id:
+            if (entry := _apply(ledger, partial(_cancelled, ledger))) and entry.slurm_id:
                 slurm_ids.append(entry.slurm_id)
         withdraw(slurm_ids)
 
@@ -94,9 +109,7 @@ class SlurmBackend:
         if slurm_ids := [entry.slurm_id for _, entry in entries if entry.slurm_id]:
             run("scontrol", "uhold" if held else "release", ",".join(slurm_ids))
         for ledger, _ in entries:
-            ledger.change(lambda entry: replace(entry, held=held))
-        if held:
-            self._evict(entries, "held")
+            _apply(ledger, partial(lifecycle.on_hold, held=held, preemptible=ledger.folder.job().spec.preemptible))
 
     def set_priority(self, job_ids: Sequence[str], priority: int) -> None:
         entries = self._unfinished(job_ids)
@@ -133,8 +146,9 @@ class SlurmBackend:
         for ledger, entry in entries:
             by_ticket[entry.status, entry.ticket and entry.ticket.token].append((ledger, entry))
         self._outdate([pair for group in by_ticket.values() if not self._steer(group, inventory) for pair in group])
-        if drained:
-            self._evict([(ledger, entry) for ledger, entry in entries if chosen.intersection(entry.nodes)], "drained")
+        for ledger, entry in entries:
+            if drained and chosen.intersection(entry.nodes) and ledger.folder.job().spec.preemptible:
+                _apply(ledger, partial(lifecycle.stopping, stop="drained"))
 
     def _inventory(self) -> Inventory:
         return Inventory.read(self._settings.slurm_gpu_memory)
@@ -146,13 +160,15 @@ class SlurmBackend:
         wanted = [None] if job_ids is None else job_ids
         return [pair for job_id in wanted for pair in read_entries(self._home, job_id) if not pair[1].ended_at]
 
-    def _draft(self, jobs: Sequence[Job], plan: Plan) -> Draft:
+    def _draft(self, jobs: Sequence[Job], plan: LoginPlan) -> BatchDraft:
         job = jobs[0]
-        return Draft.make(job, plan, self._inventory(), _largest(jobs), job.spec.priority, drained_nodes(self._home))
+        return BatchDraft.make(
+            job, plan, self._inventory(), _largest(jobs), job.spec.priority, drained_nodes(self._home)
+        )
 
-    def _redraft(self, ledger: Ledger, entry: Entry, inventory: Inventory) -> Draft:
+    def _redraft(self, ledger: Ledger, entry: Entry, inventory: Inventory) -> BatchDraft:
         drained = drained_nodes(self._home)
-        return Draft.make(ledger.folder.job(), ledger.plan(), inventory, entry.request, entry.priority, drained)
+        return BatchDraft.make(ledger.folder.job(), ledger.plan(), inventory, entry.request, entry.priority, drained)
 
     def _steer(self, group: Entries, inventory: Inventory) -> bool:
         """Keep waiting jobs off the drained nodes without costing them their place, if nothing else must change."""
@@ -177,28 +193,27 @@ class SlurmBackend:
         withdraw(withdrawn)
         resubmit(self._home, [ledger for ledger, _ in entries])
 
-    def _evict(self, entries: Entries, stop: Stop) -> None:
-        for ledger, _ in entries:
-            if ledger.folder.job().spec.preemptible:
-                ledger.change(partial(_stopped, ledger, stop))
-
 
 def _largest(jobs: Sequence[Job]) -> Request:
     """The tasks of a Slurm array all get the same."""
     return max((job.request for job in jobs), key=lambda request: request.vram_bytes or float("inf"))
 
 
-def _cancelled(ledger: Ledger, entry: Entry) -> Entry | None:
-    if entry.status == "pending":
-        return endings.ended(ledger, entry, "cancelled", CANCELLED_BY_OWNER)
-    return _stopped(ledger, "cancelled", entry)
+def _apply(ledger: Ledger, change: Callable[[Entry], Entry]) -> Entry | None:
+    """Change an unfinished job's state, and tell its nodes if it is now to stop."""
+
+    def apply(entry: Entry) -> Entry | None:
+        if entry.ended_at:
+            return None
+        if (entry := change(entry)).stop:
+            endings.stop_nodes(endings.node_files(ledger, entry))
+        return entry
+
+    return ledger.change(apply)
 
 
-def _stopped(ledger: Ledger, stop: Stop, entry: Entry) -> Entry | None:
-    if entry.status != "running":
-        return None
-    endings.stop_nodes(endings.node_files(ledger, entry))
-    return endings.with_stop(entry, stop)
+def _cancelled(ledger: Ledger, entry: Entry) -> Entry:
+    return ledger.recorded(lifecycle.cancelled(entry, time.time()))
 
 
 def _outdated(entry: Entry) -> Entry | None:

@@ -18,16 +18,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from cumulus.errors import CumulusError
-from cumulus.home import Home
-from cumulus.preemption import PreemptionFlag
+from cumulus.process.signals import PreemptionFlag
+from cumulus.storage.home import Home
 from cumulus_scheduler.backends.slurm import endings
 from cumulus_scheduler.backends.slurm.commands import OutageError, SlurmError, expand_nodes, is_outage, run
 from cumulus_scheduler.backends.slurm.drafts import flags, warning_seconds
-from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger, Stop
+from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger
+from cumulus_scheduler.backends.slurm.options import SlurmOptions
 from cumulus_scheduler.backends.slurm.queue import SlurmJob, own_id, read_job
-from cumulus_scheduler.backends.slurm.submitting import holds, resubmit, unpin, withdraw
-from cumulus_scheduler.jobs import JobFolder
-from cumulus_scheduler.supervision.records import AttemptFiles, Exit
+from cumulus_scheduler.backends.slurm.sbatch import holds, resubmit, unpin, withdraw
+from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.lifecycle import Stop
 
 _NODE_MODULE = "cumulus_scheduler.backends.slurm.node"
 _EARLIEST_WARNING_SECONDS = 60
@@ -92,7 +95,7 @@ class Batch:
         if not self._is_due(entry):
             return None
         if entry.status == "running":
-            entry = endings.settled(self._ledger, endings.with_stop(entry, "requeued"))
+            entry = endings.settled(self._ledger, lifecycle.stopping(entry, "requeued"))
         if entry.status != "pending" or entry.ticket is None:
             return entry
         if entry.is_outdated:
@@ -101,16 +104,10 @@ class Batch:
         self._ledger.folder.event_log(entry.attempt + 1, writer="slurm").status("running", reason)
         self._ledger.folder.event_log(entry.attempt + 1, writer="slurm").tags({"slurm.job_id": self._slurm_id})
         gpus = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        return replace(
-            entry.with_ticket(slurm_id=self._slurm_id, restarts=self._restarts),
-            status="running",
-            reason=reason,
-            attempt=entry.attempt + 1,
-            exit=None,
-            nodes=nodes,
-            gpus=gpus.split(",") if gpus and entry.request.gpu_count else [],
-            started_at=time.time(),
+        entry = lifecycle.started(
+            entry.with_ticket(slurm_id=self._slurm_id, restarts=self._restarts), reason, time.time()
         )
+        return replace(entry, exit=None, nodes=nodes, gpus=gpus.split(",") if gpus and entry.request.gpu_count else [])
 
     def _await_earlier_attempt(self) -> None:
         """It may still run on a node that Slurm has lost. It has been asked to stop, and shares our folder."""
@@ -131,8 +128,9 @@ class Batch:
             # Slurm refuses a step that inherits their type, and one that asks in another way than its job did.
             is_per_task = "shard" in os.environ.get("SLURM_TRES_PER_TASK", "")
             options.update({"tres-per-task": f"gres/shard:{shards}"} if is_per_task else {"gres": f"shard:{shards}"})
-        options.update(self._job.spec.extra_srun, export="ALL")
-        port = _free_port(self._job.spec.ports)
+        own = SlurmOptions.of(self._job)
+        options.update(own.extra_srun, export="ALL")
+        port = _free_port(own.ports)
         arguments = [str(self._ledger.folder.path), str(self._attempt), str(port)]
         signal.signal(signal.SIGCHLD, lambda *_: None)  # A handled signal ends the flag's wait.
         argv = ["srun", *flags(options), sys.executable, "-m", _NODE_MODULE, *arguments]
@@ -171,8 +169,8 @@ class Batch:
         """False if the job goes on as another Slurm job, and None if it does not go on through us."""
         if not self._is_current(entry := self._ledger.read()):
             return None
-        _, step = endings.conclude(self._ledger, entry, silence)
-        return not endings.needs_new_ticket(entry, step) if step.requeues else None
+        after = endings.conclude(self._ledger, entry, silence).state
+        return None if after.ended_at else after.ticket is not None
 
     def _consult_slurm(self) -> bool:
         """Note why the attempt was stopped, since the signal is the same for every cause. False without an answer.
@@ -190,7 +188,7 @@ class Batch:
                     return False
         self._is_requeued |= job is not None and job.restarts > self._restarts
         stop = self._cause(job)
-        self._ledger.change(lambda entry: endings.with_stop(entry, stop) if self._is_current(entry) else None)
+        self._ledger.change(lambda entry: lifecycle.stopping(entry, stop) if self._is_current(entry) else None)
         return True
 
     def _cause(self, job: SlurmJob | None) -> Stop | None:

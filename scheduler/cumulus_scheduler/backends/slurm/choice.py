@@ -8,7 +8,8 @@ from cumulus.errors import InputError, suggest
 from cumulus.units import GIB, MIB, format_duration, format_size
 from cumulus_scheduler.backends.slurm.constraints import satisfies
 from cumulus_scheduler.backends.slurm.inventory import MIG_PROFILE, GpuClass, Host, Inventory
-from cumulus_scheduler.jobs import Job
+from cumulus_scheduler.backends.slurm.options import SlurmOptions
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.placement import Gpu, Node, Request, Start, Waiting, refusal, schedule
 from cumulus_scheduler.placement.records import is_wanted
 
@@ -26,6 +27,7 @@ class Bounds:
     """Empty stands for the default one."""
     included: Collection[str] = ()
     excluded: Collection[str] = ()
+    constraint: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,7 @@ def choose(inventory: Inventory, job: Job, request: Request, bounds: Bounds) -> 
 
     kind, count = offer.kind, request.gpu_count
     gres = share = warning = None
-    feature = kind.feature if kind and not job.spec.constraint else None
+    feature = kind.feature if kind and not bounds.constraint else None
     description, shards = "no GPU", 0
     if kind is not None:
         typed = f":{kind.gres_type}" if kind.gres_type else ""
@@ -112,7 +114,7 @@ def choose(inventory: Inventory, job: Job, request: Request, bounds: Bounds) -> 
                 f"{size}, and may not fit. Give it hints or vram_gb, or another partition."
             )
     chosen = {host.name for host in offer.hosts}
-    rivals = [host for host in members if _slurm_would_take(host, kind, feature or job.spec.constraint)]
+    rivals = [host for host in members if _slurm_would_take(host, kind, feature or bounds.constraint)]
     return Choice(
         gres=gres,
         shards=shards,
@@ -155,11 +157,11 @@ def _allowed(inventory: Inventory, members: list[Host], job: Job, bounds: Bounds
     for option, names in (("include_nodes", bounds.included), ("exclude_nodes", bounds.excluded)):
         if unknown := sorted(set(names) - everywhere):
             raise InputError(option, unknown[0], "is not one of the cluster's nodes", suggest(unknown[0], everywhere))
-    hosts = [host for host in members if satisfies(host.features, job.spec.constraint)]
+    hosts = [host for host in members if satisfies(host.features, bounds.constraint)]
     if not hosts:
         features = {feature for host in members for feature in host.features}
-        fix = suggest(job.spec.constraint, features) if features else "Its nodes have no features."
-        raise InputError("constraint", job.spec.constraint, "is met by no node of the partition", fix)
+        fix = suggest(bounds.constraint, features) if features else "Its nodes have no features."
+        raise InputError("constraint", bounds.constraint, "is met by no node of the partition", fix)
     wanted = set(bounds.included or everywhere) - set(bounds.excluded)
     return [host for host in hosts if host.name in wanted]
 
@@ -209,8 +211,8 @@ def _offer(kind: GpuClass | None, hosts: list[Host], job: Job, request: Request)
 
 def _with_host_needs(job: Job, request: Request) -> Request:
     """Slurm deals in whole cores, does not count compute, and ends a job at the RAM that it reserved."""
-    spec = job.spec
-    cpus = spec.cpus_per_task * spec.ranks_per_node if spec.cpus_per_task else math.ceil(request.cpu_milli / 1000)
+    spec, for_each_rank = job.spec, SlurmOptions.of(job).cpus_per_task
+    cpus = for_each_rank * spec.ranks_per_node if for_each_rank else math.ceil(request.cpu_milli / 1000)
     return replace(request, sm_percent=0, cpu_milli=cpus * 1000, ram_bytes=spec.ram_limit_bytes or request.ram_bytes)
 
 

@@ -13,8 +13,9 @@ from cumulus.units import MIB
 from cumulus_scheduler.backends.slurm.choice import Bounds, Choice, choose
 from cumulus_scheduler.backends.slurm.commands import compress_nodes, expand_nodes
 from cumulus_scheduler.backends.slurm.inventory import Inventory
-from cumulus_scheduler.backends.slurm.ledger import Ledger, Plan, Ticket
-from cumulus_scheduler.jobs import Job
+from cumulus_scheduler.backends.slurm.ledger import Ledger, LoginPlan, Ticket
+from cumulus_scheduler.backends.slurm.options import SlurmOptions
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.placement.records import Request
 
 _BATCH_MODULE = "cumulus_scheduler.backends.slurm.batch"
@@ -23,31 +24,32 @@ _WINDING_UP_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Draft:
+class BatchDraft:
     """What one job, or some tasks of one array, will be submitted as."""
 
     job: Job
-    plan: Plan
+    plan: LoginPlan
     choice: Choice
     ticket: Ticket
     terms: dict[str, str | None]
 
     @classmethod
     def make(
-        cls, job: Job, plan: Plan, inventory: Inventory, request: Request, priority: int, drained: Set[str]
-    ) -> "Draft":
+        cls, job: Job, plan: LoginPlan, inventory: Inventory, request: Request, priority: int, drained: Set[str]
+    ) -> "BatchDraft":
         """Raises InputError if no node could ever run it."""
-        spec, settings = job.spec, plan.settings
+        own, settings = SlurmOptions.of(job), plan.settings
         terms: dict[str, str | None] = {}
         by_priority = settings.priority_terms(priority)
         for name in ("partition", "account", "qos"):
             standing = getattr(settings, f"slurm_{name}") or plan.environment.get(f"SBATCH_{name.upper()}")
-            terms[name] = getattr(spec, name) or by_priority.get(name) or standing
+            terms[name] = getattr(own, name) or by_priority.get(name) or standing
         terms["nice"] = by_priority.get("nice")
         bounds = Bounds(
             partitions=terms["partition"].split(",") if terms["partition"] else (),
-            included=expand_nodes(spec.include_nodes),
-            excluded={*expand_nodes(spec.exclude_nodes), *(drained & {host.name for host in inventory.hosts})},
+            included=expand_nodes(own.include_nodes),
+            excluded={*expand_nodes(own.exclude_nodes), *(drained & {host.name for host in inventory.hosts})},
+            constraint=own.constraint,
         )
         choice = choose(inventory, job, request, bounds)
         ticket = Ticket(
@@ -64,10 +66,11 @@ class Draft:
 
     def options(self, ledgers: Sequence[Ledger], *, held: bool = False) -> list[str]:
         job, spec, choice, common = self.job, self.job.spec, self.choice, ledgers[0].common
-        extra, limit = spec.extra_sbatch, spec.time_limit_seconds
+        own = SlurmOptions.of(job)
+        extra, limit = own.extra_sbatch, spec.time_limit_seconds
         values = {
             "job-name": job.name.removesuffix(f"[{job.task_index}]") if job.array_id else job.name,
-            "comment": spec.comment,
+            "comment": own.comment,
             **self.terms,
             "time": limit and str(math.ceil(limit / 60)),
             "nodes": str(spec.num_nodes),
@@ -76,7 +79,7 @@ class Draft:
             "mem": f"{math.ceil(choice.ram_bytes / MIB)}M" if choice.ram_bytes else None,
             "gres": None if choice.is_per_task else choice.gres,
             "tres-per-task": f"gres/{choice.gres}" if choice.is_per_task else None,
-            "constraint": spec.constraint or choice.feature,
+            "constraint": own.constraint or choice.feature,
             "nodelist": ",".join(self.ticket.pinned_nodes),
             "exclude": compress_nodes(choice.excluded),
             "array": job.array_id and _indices(ledgers) + (f"%{spec.max_concurrent}" if spec.max_concurrent else ""),
@@ -92,7 +95,7 @@ class Draft:
         return flags({**{name: str(value) for name, value in values.items() if value}, **switches, **extra})
 
     def script(self, ledgers: Sequence[Ledger], *, held: bool = False) -> str:
-        common, setup = ledgers[0].common, [*self.plan.settings.setup_lines, *self.job.spec.setup]
+        common, setup = ledgers[0].common, self.plan.settings.setup_lines(SlurmOptions.of(self.job))
         job_id = f'"{self.job.array_id}_$SLURM_ARRAY_TASK_ID"' if self.job.array_id else self.job.job_id
         folder = f"{shlex.quote(str(common.parents[1]))}/{job_id}"
         lines = [

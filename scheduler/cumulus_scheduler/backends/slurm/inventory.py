@@ -51,7 +51,7 @@ class GpuClass:
 
 
 @dataclass(frozen=True)
-class Card:
+class HostGpu:
     kind: GpuClass
     taken: float = 0.0
     """The part of it that jobs have, from 0 to 1."""
@@ -67,7 +67,7 @@ class Host:
     ram_bytes: int
     free_ram_bytes: int
     features: frozenset[str]
-    cards: tuple[Card, ...]
+    cards: tuple[HostGpu, ...]
 
     @property
     def is_in_service(self) -> bool:
@@ -189,7 +189,7 @@ def _slice_bytes(name: str) -> int:
     return round(int(MIG_PROFILE.findall(name)[0]) * 0.95 * GIB)  # The name rounds up: 1g.5gb has 4.75 GiB.
 
 
-def _occupied(classes: Sequence[GpuClass], used: str, shares: Sequence[int]) -> tuple[Card, ...]:
+def _occupied(classes: Sequence[GpuClass], used: str, shares: Sequence[int]) -> tuple[HostGpu, ...]:
     """Slurm does not say cheaply which GPU a job's shards are on, but it gives them the first that has room."""
     taken = [0.0] * len(classes)
     for name, gres_type, count, remark in _gres(used):
@@ -206,4 +206,4 @@ def _occupied(classes: Sequence[GpuClass], used: str, shares: Sequence[int]) -> 
             if part := min(count, left[index]):
                 count, left[index] = count - part, left[index] - part
                 taken[index] = 1 - left[index] / classes[index].shards
-    return tuple(map(Card, classes, taken))
+    return tuple(map(HostGpu, classes, taken))

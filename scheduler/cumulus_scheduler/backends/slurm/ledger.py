@@ -4,24 +4,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from cumulus.errors import CumulusError
-from cumulus.files import append_lines, decode_record, encode_record, read_record, write_record
-from cumulus.locks import ProcessLock
-from cumulus_scheduler.jobs import JobFolder, request_from_dict
-from cumulus_scheduler.placement.records import Request
-from cumulus_scheduler.slurm_options import SlurmSettings
-from cumulus_scheduler.supervision.records import Exit
+from cumulus.storage.files import append_lines, decode_record, encode_record, read_record, write_record
+from cumulus.storage.locks import ProcessLock
+from cumulus_scheduler.backends.slurm.options import SlurmSettings
+from cumulus_scheduler.jobs.attempts import Exit
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import request_from_dict
+from cumulus_scheduler.jobs.lifecycle import JobState, Transition
 
 FORMAT_VERSION = 1
 _TAIL_BYTES = 600
 
-Stop = Literal["cancelled", "time limit", "preempted", "requeued", "held", "drained"]
-
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class LoginPlan:
     """What a submission took from the login node, so that any node can submit it again."""
 
     settings: SlurmSettings
@@ -52,28 +51,16 @@ class Ticket:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    """A job's state."""
-
-    status: Literal["pending", "running", "succeeded", "failed", "cancelled"] = "pending"
-    reason: str
+class Entry(JobState):
     priority: int
-    request: Request
     ticket: Ticket | None
     """None while it waits to be submitted again."""
-    attempt: int = 0
-    evictions: int = 0
-    held: bool = False
-    stop: Stop | None = None
-    """Why the running attempt is being ended."""
     is_outdated: bool = False
     """Whether its next attempt needs other terms than the ticket's."""
     exit: Exit | None = None
     """That of `attempt`, once it has ended."""
     nodes: list[str] = field(default_factory=list)
     gpus: list[str] = field(default_factory=list)
-    started_at: float | None = None
-    ended_at: float | None = None
     learned: int = 0
     """The attempts whose profiles are in the history."""
     is_shipped: bool = False
@@ -116,17 +103,21 @@ class Ledger:
                 self._append(after)
             return after
 
+    def recorded(self, transition: Transition[Entry]) -> Entry:
+        """For use in `change`: writes the job's events, and gives its next entry."""
+        return transition.recorded(self.folder.event_log(transition.state.attempt, writer="slurm"))
+
     def exits(self) -> list[Exit]:
         by_attempt = {record["attempt"]: record["exit"] for record in self._records() if record["exit"]}
         return [Exit(**exit) for exit in by_attempt.values()]
 
-    def save_plan(self, plan: Plan) -> None:
+    def save_plan(self, plan: LoginPlan) -> None:
         write_record(self.common / "plan.json", asdict(plan), FORMAT_VERSION)
 
-    def plan(self) -> Plan:
+    def plan(self) -> LoginPlan:
         if (record := read_record(self.common / "plan.json", FORMAT_VERSION)) is None:
             raise CumulusError(f"{self.common / 'plan.json'} is missing. Submit the job again.")
-        return Plan(**{**record, "settings": SlurmSettings(**record["settings"])})
+        return LoginPlan(**{**record, "settings": SlurmSettings(**record["settings"])})
 
     def log_size(self) -> int:
         return self.log.stat().st_size if self.log.exists() else 0

@@ -8,8 +8,9 @@ from pathlib import Path
 from cumulus_scheduler.backends.slurm import endings
 from cumulus_scheduler.backends.slurm.ledger import Ledger
 from cumulus_scheduler.backends.slurm.preparation import as_prepared
-from cumulus_scheduler.jobs import Job, JobFolder
-from cumulus_scheduler.supervision.records import Exit, Launch
+from cumulus_scheduler.jobs.attempts import Exit, Launch
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.supervision.supervisor import Supervisor
 
 # These describe the supervisors, one to a node. Lightning and others would take them for the script's ranks.

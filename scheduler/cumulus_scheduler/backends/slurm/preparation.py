@@ -3,35 +3,36 @@
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from cumulus.errors import InputError
-from cumulus.files import expand_home
-from cumulus.home import Home
-from cumulus.locks import ProcessLock
-from cumulus.processes import outside_job
-from cumulus_scheduler.backends.slurm.ledger import Plan
-from cumulus_scheduler.bundling.images import APPTAINERS
-from cumulus_scheduler.bundling.tools import run_tool
-from cumulus_scheduler.jobs import Job, JobFolder
-from cumulus_scheduler.slurm_options import SlurmSettings
+from cumulus.process.background import outside_job
+from cumulus.storage.files import expand_home
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+from cumulus_scheduler.backends.slurm.ledger import LoginPlan
+from cumulus_scheduler.backends.slurm.options import SlurmSettings
+from cumulus_scheduler.environments.images import APPTAINERS
+from cumulus_scheduler.environments.tools import run_tool
+from cumulus_scheduler.jobs.attempts import AttemptFiles, Launch
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.supervision.commands import Command
 from cumulus_scheduler.supervision.containers import ContainerWorker, Worker
-from cumulus_scheduler.supervision.records import AttemptFiles, Launch
 
 # The other SLURM_ variables describe an allocation that the submitter is in.
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
-def plan_for(home: Home, settings: SlurmSettings) -> Plan:
+def plan_for(home: Home, settings: SlurmSettings) -> LoginPlan:
     environment = {
         name: value
         for name, value in outside_job().items()
         if name in _CLIENT_VARIABLES or not name.startswith(("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES"))
     }
-    ours = SlurmSettings(**{item.name: getattr(settings, item.name) for item in fields(SlurmSettings)})
-    return Plan(settings=ours, environment={**environment, "CUMULUS_HOME": str(home.root)})
+    ours = SlurmSettings.among(vars(settings))
+    return LoginPlan(settings=ours, environment={**environment, "CUMULUS_HOME": str(home.root)})
 
 
 def move_to_scratch(home: Home, settings: SlurmSettings) -> None:
@@ -55,7 +56,7 @@ def check_scratch(home: Home, settings: SlurmSettings) -> None:
             raise InputError("slurm_scratch", settings.slurm_scratch, problem, fix)
 
 
-def prepare(home: Home, folder: JobFolder, job: Job, plan: Plan) -> Plan:
+def prepare(home: Home, folder: JobFolder, job: Job, plan: LoginPlan) -> LoginPlan:
     """Fetch the image and install the requirements. What the tools print goes to standard error."""
     if job.container_runtime in APPTAINERS and "://" in (job.spec.worker_image or ""):
         plan = replace(plan, image=str(_fetch_image(home, job)))
@@ -78,7 +79,7 @@ def prepare(home: Home, folder: JobFolder, job: Job, plan: Plan) -> Plan:
     return plan if job.spec.worker_image else replace(plan, python=result.read_text().strip())
 
 
-def as_prepared(job: Job, plan: Plan) -> Job:
+def as_prepared(job: Job, plan: LoginPlan) -> Job:
     if plan.python:
         job = replace(job, python=plan.python, spec=replace(job.spec, requirements=[]))
     return replace(job, spec=replace(job.spec, worker_image=plan.image)) if plan.image else job

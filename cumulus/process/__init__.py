@@ -1,0 +1,1 @@
+"""This process: its signals, its rank, and the background processes that it starts."""

@@ -1,0 +1,1 @@
+"""A run and its attempts, in a job or outside one."""

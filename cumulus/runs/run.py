@@ -1,0 +1,72 @@
+"""The run that a training loop belongs to: a scheduled job, or a standalone run that is found again by its command."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from cumulus.process.ranks import global_rank
+from cumulus.runs.attempt import Attempt
+from cumulus.runs.standalone.run import StandaloneRun
+from cumulus.runs.standalone.script import Script
+from cumulus.tracking.events import Status
+
+
+class Run:
+    """It records how the loop ended, so that a scheduler or the same command knows whether to go on.
+
+    The arguments are those of `StandaloneRun`. In a job only `root` counts, since its code and arguments are fixed.
+    """
+
+    def __init__(
+        self,
+        label: Mapping[str, object],
+        traits: Mapping[str, object] | None = None,
+        *,
+        root: "str | os.PathLike[str] | None",
+        resume: bool,
+        script: Script | None,
+        alone: bool = False,
+        resumable: Callable[[Attempt, bool], bool] = lambda *_: True,
+    ) -> None:
+        self._speaks_for_all = alone or global_rank() == 0
+        self._standalone: StandaloneRun | None = None
+        if (attempt := Attempt.from_environment()) is None:
+            self._standalone = StandaloneRun(
+                label, traits, root=root, resume=resume, alone=alone, script=script, resumable=resumable
+            )
+            attempt = self._standalone.attempt
+        elif root is not None:
+            attempt = attempt.with_checkpoints_under(root)
+        self.attempt = attempt
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self._standalone is None
+
+    def begin(self) -> None:
+        if self._speaks_for_all:
+            self.attempt.clear_outcome()
+        if self._standalone is not None:
+            self._standalone.begin()
+
+    def finish(self) -> None:
+        if self._speaks_for_all:
+            self.attempt.record_outcome("completed")
+        self.close("succeeded", "finished")
+
+    def preempt(self) -> None:
+        """Call it once the checkpoint is durable."""
+        with suppress(OSError):  # The exit status still says it.
+            self.attempt.record_outcome("preempted")
+        self.close("preempted", "preempted")
+
+    def interrupt(self) -> None:
+        self.close("preempted", "interrupted from the keyboard")
+
+    def fail(self, error: BaseException) -> None:
+        self.close("failed", f"failed with {type(error).__name__}")
+
+    def close(self, status: Status, message: str) -> None:
+        """A job's status is its scheduler's to set."""
+        if self._standalone is not None:
+            self._standalone.close(status, message)

@@ -1,0 +1,1 @@
+"""Saving and resuming a training run, whatever framework drives it."""

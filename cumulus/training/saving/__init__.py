@@ -1,0 +1,1 @@
+"""Writing and reading checkpoints, whole or in shards, while training goes on."""

@@ -1,0 +1,21 @@
+"""A checkpoint as files in the store: the framework's own dictionary, with ours under one key."""
+
+from collections.abc import Mapping
+from typing import IO, Any
+
+from cumulus.storage import snapshot
+from cumulus.storage.files import check_format
+
+MAIN_FILE = "checkpoint.ckpt"
+KEY = "cumulus"
+"""Where a checkpoint holds what the framework's own lacks."""
+FORMAT_VERSION = 1
+
+
+def check_version(checkpoint: Mapping[str, Any], where: str) -> None:
+    if KEY in checkpoint:
+        check_format(checkpoint[KEY].get("format_version"), FORMAT_VERSION, where)
+
+
+def write(checkpoint: Mapping[str, Any], stream: IO[bytes]) -> None:
+    snapshot.dump(checkpoint, stream, "torch")

@@ -1,0 +1,68 @@
+"""How a checkpoint is divided into the store's files."""
+
+from typing import Any
+
+from cumulus.storage import snapshot
+from cumulus.storage.checkpoints import Checkpoint, CheckpointStore, StoredFile
+from cumulus.storage.locations import Location
+from cumulus.training.agreement import Ranks
+from cumulus.training.saving import shards
+from cumulus.training.saving.files import MAIN_FILE, check_version, write
+
+
+class SingleFile:
+    """The first rank has the whole checkpoint, and writes it."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.is_writer = ranks.is_first
+
+    def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> Location:
+        """Returns the checkpoint's folder."""
+        return store.save({MAIN_FILE: lambda stream: write(state, stream)}, metadata, pinned=pinned).location
+
+    def read(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Either layout reads both, since a run may come back with another strategy."""
+        with checkpoint.open(MAIN_FILE) as stream:
+            main = snapshot.load(stream, "torch")
+        check_version(main, checkpoint.location.url)
+        return shards.filled(main, checkpoint.location, trusted=True, mesh=self._mesh())
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def _mesh(self) -> Any:
+        return None
+
+
+class Sharded(SingleFile):
+    """Every rank writes its own shards, and the first commits once all have."""
+
+    def __init__(self, ranks: Ranks, module: Any) -> None:
+        self.is_writer = True
+        self._module = module
+        # Writes run in the background, beside the collectives of training.
+        self._ranks = Ranks(ranks.size, ranks.timeout)
+
+    def commit(self, store: CheckpointStore, state: dict[str, Any], metadata: dict[str, Any], pinned: bool) -> Location:
+        name = self._ranks.from_first(store.next_name)
+        own: list[StoredFile] = []
+        try:
+            main = shards.save(state, lambda file: store.writing(name, file, own.append), self._ranks.group)
+            files = [file for files in self._ranks.gather(own) for file in files]
+
+            def finish() -> None:
+                files.append(store.write_file(name, MAIN_FILE, lambda stream: write(main, stream)))
+                store.commit(name, files, metadata, pinned=pinned)
+
+            self._ranks.from_first(finish)
+        except Exception:
+            if self._ranks.is_first:
+                store.discard(name)
+            raise
+        return store.location / name
+
+    def close(self) -> None:
+        self._ranks.close()
+
+    def _mesh(self) -> Any:
+        return next(value.device_mesh for value in self._module.parameters() if shards.is_sharded(value))

@@ -1,0 +1,1 @@
+"""What a model and a script's objects hold beyond their state dicts."""

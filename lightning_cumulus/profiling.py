@@ -1,0 +1,33 @@
+"""What only the trainer knows of the workload that a fit's memory profile is of."""
+
+from functools import partial
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from cumulus.runs.attempt import Attempt
+from cumulus.vram.description import Batches, describe_workload
+from cumulus.vram.watch import MemoryWatch
+
+_AUTOCAST_DTYPES = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
+
+
+def watch_memory(trainer: Any, attempt: Attempt, rank: int) -> MemoryWatch | None:
+    """Only a fit on a GPU has a profile."""
+    device = trainer.strategy.root_device
+    return MemoryWatch(attempt, rank, device, partial(infer_workload, trainer)) if device.type == "cuda" else None
+
+
+def infer_workload(trainer: Any, batches: Batches) -> dict[str, Any]:
+    counts = {"gpu_count": trainer.world_size, "gradient_accumulation": trainer.accumulate_grad_batches}
+    return describe_workload(
+        trainer.lightning_module,
+        trainer.optimizers,
+        batches,
+        is_ddp=isinstance(trainer.strategy.model, DistributedDataParallel),
+        autocast_dtype=_AUTOCAST_DTYPES.get(trainer.precision, "none"),
+        drops_outputs=True,
+        late_zero_grad=trainer.lightning_module.automatic_optimization,
+        ema=any("WeightAveraging" in kind.__name__ for item in trainer.callbacks for kind in type(item).__mro__),
+        **{name: count for name, count in counts.items() if count > 1},
+    )

@@ -1,0 +1,1 @@
+"""Pipelines that diffusers builds: a denoiser, with its text encoders and its VAE."""

@@ -1,0 +1,1 @@
+"""A user's own model, which only the trace can size."""

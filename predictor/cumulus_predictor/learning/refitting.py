@@ -1,0 +1,68 @@
+"""Decides when the site's model is refitted. Nothing heavy is imported until it is."""
+
+from typing import TYPE_CHECKING
+
+from cumulus.errors import CumulusError, NewerFormatError
+from cumulus.profiles.history import History
+from cumulus.storage.files import read_record, write_record
+from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+
+if TYPE_CHECKING:
+    from cumulus_predictor.learning.site import Refit
+
+FORMAT_VERSION = 1
+
+_FEWEST_NEW_PROFILES = 5
+_SMALLEST_GROWTH = 0.1
+
+
+def refit_if_due() -> "Refit | None":
+    """Refit once the history has grown by five profiles and by a tenth. None if not, or if another process is at it."""
+    home = Home.locate()
+    if not home.history.exists() or not _is_due(home):
+        return None
+    lock = _lock(home)
+    if not lock.acquire():
+        return None
+    try:
+        return _refit(home) if _is_due(home) else None
+    finally:
+        lock.release()
+
+
+def refit_now() -> "Refit":
+    with _lock(home := Home.locate().create()):
+        return _refit(home)
+
+
+def _lock(home: Home) -> ProcessLock:
+    return ProcessLock(home.predictor / "refit.lock")
+
+
+def _described_profiles() -> int:
+    return sum(bool(profile.workload) for profile in History().profiles())
+
+
+def _is_due(home: Home) -> bool:
+    try:
+        seen = (read_record(home.predictor / "refit.json", FORMAT_VERSION) or {}).get("profiles", 0)
+    except NewerFormatError:
+        return False
+    except CumulusError:
+        seen = 0
+    return bool(abs(_described_profiles() - seen) >= max(_FEWEST_NEW_PROFILES, _SMALLEST_GROWTH * seen))
+
+
+def _refit(home: Home) -> "Refit":
+    from cumulus_predictor.correction.trees import check_replaceable
+    from cumulus_predictor.learning.runs import record_run
+    from cumulus_predictor.learning.site import refit
+
+    check_replaceable()
+    # Written first, so that a history which makes the fit fail is not tried again after every job.
+    write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
+    result = refit()
+    if result.error_before is not None:
+        record_run("refit", {"adopted": result.adopted, "reason": result.reason}, result.figures())
+    return result

@@ -1,0 +1,1 @@
+"""Copying a job's artifacts while they are being written."""

@@ -1,1 +1,0 @@
-"""What a job takes along: its code, its packages and its image."""

@@ -1,0 +1,1 @@
+"""What a job runs in: its packages and its image."""

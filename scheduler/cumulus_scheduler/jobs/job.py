@@ -1,0 +1,58 @@
+"""A submitted job as it is stored."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from cumulus_scheduler.jobs.spec import JobSpec
+from cumulus_scheduler.placement.records import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Written once, at submit. What changes afterwards is the backend's to keep."""
+
+    job_id: str
+    name: str
+    spec: JobSpec
+    """With `script` relative to the code snapshot, `requirements` complete, and `env` emptied."""
+    backend_options: dict[str, Any] = field(default_factory=dict)
+    """Those of its options that only the backend understands."""
+    submitted_at: float
+    python: str
+    fingerprint: str
+    request: Request
+    sizing: str
+    """How the GPU memory in `request` was arrived at."""
+    estimate: dict[str, Any] | None = None
+    workload: dict[str, Any] | None = None
+    grace_seconds: float
+    simulated: bool = False
+    env_names: list[str] = field(default_factory=list)
+    """The variables that were given in `env` or swept, and not just inherited."""
+    container_runtime: str | None = None
+    container_options: list[str] = field(default_factory=list)
+    array_id: str | None = None
+    task_index: int = 0
+    sweep_point: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def storage_url(self) -> str | None:
+        return self.spec.storage and f"{self.spec.storage.rstrip('/')}/{self.job_id}"
+
+    def to_record(self) -> dict[str, Any]:
+        """Its options are stored as they were given: side by side."""
+        record = {**vars(self), "request": asdict(self.request)}
+        record["spec"] = {**vars(self.spec), **record.pop("backend_options")}
+        del record["spec"]["rehearse"]  # It has done its work, and a daemon of an earlier release could not read it.
+        return record
+
+    @classmethod
+    def from_record(cls, spec: dict[str, Any], request: dict[str, Any], **others: Any) -> "Job":
+        shared = JobSpec.among(spec)
+        own = {name: value for name, value in spec.items() if name not in vars(shared)}
+        return cls(spec=shared, backend_options=own, request=request_from_dict(request), **others)
+
+
+def request_from_dict(values: Mapping[str, Any]) -> Request:
+    return Request(**{**values, "gpu_models": tuple(values["gpu_models"])})

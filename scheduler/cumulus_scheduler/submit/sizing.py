@@ -1,0 +1,73 @@
+"""How much a job asks the scheduler for."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import cumulus_predictor
+from cumulus.storage.home import Home
+from cumulus.units import GIB, format_size
+from cumulus_scheduler.jobs.spec import JobSpec
+from cumulus_scheduler.placement.records import Request
+
+if TYPE_CHECKING:
+    from cumulus_scheduler.submit.rehearser import Rehearser
+
+
+@dataclass(frozen=True)
+class Sizing:
+    request: Request
+    explanation: str
+    estimate: dict[str, Any] | None = None
+    workload: dict[str, Any] | None = None
+
+
+def fingerprint(spec: JobSpec, code_digest: str) -> str:
+    """Equal for submissions that can be expected to use the same memory."""
+    hints = [spec.workload_type, spec.model_architecture, spec.training_config]
+    software = [code_digest, spec.requirements, spec.worker_image]
+    parts = [software, str(spec.script), spec.args, spec.env, spec.total_gpus, hints]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def size_job(spec: JobSpec, fingerprint: str, home: Home, rehearser: "Rehearser | None" = None) -> Sizing:
+    """By the first of these: the user's figure, the job's measured peak, a rehearsal, its hints, whole GPUs."""
+    workload = prior = failure = None
+    source = "its hints"
+    if spec.gpu_count and (spec.model_architecture or spec.training_config):
+        workload = cumulus_predictor.workload_from_hints(
+            spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.total_gpus
+        )
+        prior = cumulus_predictor.estimate(workload, home=home)
+    if rehearser is not None and (outcome := rehearser.size(spec, fingerprint)) is not None:
+        source = "a rehearsal"
+        prior, failure = (None, outcome) if isinstance(outcome, str) else (outcome, None)
+    repeat = (
+        cumulus_predictor.estimate_repeat(fingerprint, prior, home=home) if spec.gpu_count and not failure else None
+    )
+    best = repeat or prior
+    vram_bytes = minimum_bytes = None
+    if not spec.gpu_count:
+        explanation = "no GPU"
+    elif spec.vram_gb is not None:
+        vram_bytes = max(1, round(spec.vram_gb * GIB))
+        explanation = f"{format_size(vram_bytes)}, as vram_gb says"
+    elif best is not None:
+        vram_bytes, minimum_bytes = best.required_bytes, best.minimum_bytes
+        explanation = f"{format_size(vram_bytes)}, from {'its earlier runs' if best is not prior else source}"
+    elif failure:
+        explanation = f"whole GPUs, since it could not be rehearsed: {failure}"
+    else:
+        explanation = "whole GPUs, since it has no hints and has not been measured (--rehearse would size it)"
+    request = Request(
+        gpu_count=spec.gpu_count,
+        vram_bytes=vram_bytes,
+        minimum_vram_bytes=minimum_bytes,
+        sm_percent=spec.sm_percent or 0,
+        cpu_milli=round((spec.cpus or 0) * 1000),
+        ram_bytes=spec.ram_request_bytes,
+        gpu_models=spec.gpu_models,
+        num_nodes=spec.num_nodes,
+    )
+    return Sizing(request, explanation, best.to_dict() if best else None, workload.to_dict() if workload else None)

@@ -1,0 +1,184 @@
+"""From a spec to job folders: everything that can be refused is, before anything is written."""
+
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from cumulus.errors import InputError
+from cumulus.process.background import outside_job
+from cumulus.storage.files import expand_home
+from cumulus.storage.home import Home
+from cumulus.tracking.destination import Destination
+from cumulus.tracking.progress import mark_as_new
+from cumulus.units import GIB, parse_size
+from cumulus_scheduler.backends.interface import Backend
+from cumulus_scheduler.backends.registry import JobOptions, admit
+from cumulus_scheduler.environments.images import choose_runtime, resolve_mounts
+from cumulus_scheduler.environments.requirements import read_requirements
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
+from cumulus_scheduler.jobs.settings import SharedSettings
+from cumulus_scheduler.jobs.spec import CONTROL_CHARACTER
+from cumulus_scheduler.submit.bundling.code import Bundle, collect, find_script
+from cumulus_scheduler.submit.sizing import Sizing, fingerprint, size_job
+
+_WRITERS = 32
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One job, or the tasks of one array."""
+
+    job_id: str
+    jobs: list[Job]
+    bundle: Bundle
+    env: dict[str, str]
+
+    @classmethod
+    def prepare(cls, options: JobOptions, home: Home, settings: SharedSettings, backend: Backend) -> "Submission":
+        spec, backend_options = admit(options, backend)
+        script = find_script(spec.script)
+        runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
+        bundle = collect(
+            script,
+            include=spec.include_patterns,
+            exclude=spec.exclude_patterns,
+            args=[*spec.args, *(value for values in spec.sweep.values() for value in values)],
+            limit_bytes=parse_size("code_size_limit", settings.code_size_limit),
+        )
+        spec = replace(
+            spec,
+            script=str(bundle.script),
+            requirements=read_requirements(spec.requirements, _find_requirements(spec.requirements_file, script)),
+            requirements_file=None,
+            worker_image=image,
+            mounts=resolve_mounts(spec.mounts),
+            storage=_storage_url(spec.storage or settings.storage),
+            model_architecture=_plain(spec.model_architecture),
+            training_config=_plain(spec.training_config),
+        )
+        name = spec.name or CONTROL_CHARACTER.sub("?", script.stem)
+        job_id, code_digest, now = uuid.uuid4().hex[:8], bundle.digest(), time.time()
+        rehearser = None
+        if (settings.rehearse if spec.rehearse is None else spec.rehearse) and spec.gpu_count and spec.vram_gb is None:
+            from cumulus_scheduler.submit.rehearser import Rehearser
+
+            rehearser = Rehearser(bundle, home, settings, backend, backend.setup_lines(backend_options))
+        sizings: dict[str, Sizing] = {}
+        jobs = []
+        for index, (task, point) in enumerate(spec.tasks()):
+            if (key := fingerprint(task, code_digest)) not in sizings:
+                sizings[key] = size_job(task, key, home, rehearser)
+            job = Job(
+                job_id=f"{job_id}_{index}" if spec.is_array else job_id,
+                name=f"{name}[{index}]" if spec.is_array else name,
+                spec=replace(task, env={}),
+                backend_options=backend_options,
+                submitted_at=now,
+                python=sys.executable,
+                fingerprint=key,
+                request=sizings[key].request,
+                sizing=sizings[key].explanation,
+                estimate=sizings[key].estimate,
+                workload=sizings[key].workload,
+                grace_seconds=settings.grace_seconds,
+                simulated=bool(settings.simulated_gpus and spec.gpu_count),
+                array_id=job_id if spec.is_array else None,
+                task_index=index,
+                env_names=sorted(task.env),
+                container_runtime=runtime,
+                container_options=settings.container_options if runtime else [],
+                sweep_point=point,
+            )
+            jobs.append(job)
+        backend.check(jobs)
+        return cls(job_id, jobs, bundle, spec.env)
+
+    @contextmanager
+    def written(self, home: Home) -> Iterator[None]:
+        """Write the job folders. They are removed again if the block, which queues them, fails."""
+        folders = [JobFolder.of(home.create(), job.job_id) for job in self.jobs]
+        folders[0].path.mkdir(mode=0o700, parents=True)
+        inherited = {**outside_job(), "CUMULUS_HOME": str(home.root)}
+        try:
+            folders[0].submitting.touch()
+            self.bundle.copy_to(folders[0].code)
+            # Nearly all of the time goes into syncing, and a filesystem does many syncs at the price of one.
+            with ThreadPoolExecutor(_WRITERS) as writers:
+                list(writers.map(partial(self._write, inherited), self.jobs, folders))
+            yield
+        except Exception:
+            # Not after Ctrl-C, which may come when the jobs are already queued. `cumulus clean` removes strays.
+            for folder in folders:
+                shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        folders[0].submitting.unlink(missing_ok=True)
+
+    def _write(self, inherited: dict[str, str], job: Job, folder: JobFolder) -> None:
+        folder.path.mkdir(mode=0o700, exist_ok=True)
+        swept = {name: value for name, value in job.sweep_point.items() if not name.startswith("-")}
+        environment = {**inherited, **self.env, **swept}
+        folder.save(job, environment)
+        destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
+        destination.save_once(folder)
+        mark_as_new(folder)
+
+        events = folder.event_log(strict=True)
+        chosen = {
+            name: value for name, value in (vars(job.spec) | job.backend_options).items() if value not in (None, [], {})
+        }
+        for group in ("model_architecture", "training_config"):
+            chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
+        params = {f"job.{name}": value for name, value in chosen.items()}
+        params.update({f"sweep.{name.lstrip('-')}": value for name, value in job.sweep_point.items()})
+        if self.env:
+            params["job.env_names"] = ", ".join(sorted(self.env))
+        events.params({name: destination.redact(str(value)) for name, value in params.items()})
+        tags = {"cumulus.sizing": job.sizing, "mlflow.source.name": str(job.spec.script)}
+        if job.simulated:
+            tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
+        if job.array_id:
+            tags["cumulus.array"] = job.array_id
+        events.tags(tags)
+        if job.estimate:
+            gib = {
+                name: job.estimate[f"{name}_bytes"] / GIB for name in ("allocated", "reserved", "device", "required")
+            }
+            events.metrics({f"vram/predicted_{name}_gib": round(size, 3) for name, size in gib.items()})
+        events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
+
+
+def _find_requirements(file: str | Path | None, script: Path) -> Path | None:
+    """Beside the script, as with all of a job's paths, or else where the user is."""
+    if file is None:
+        return None
+    beside = script.parent / expand_home(file)
+    return beside if beside.exists() else expand_home(file).absolute()
+
+
+def _storage_url(storage: str | None) -> str | None:
+    if not storage:
+        return None
+    from cumulus.storage.locations import Location
+
+    location = Location.parse("storage", storage)
+    if (path := location.local_path) is None:
+        return storage
+    nearest = next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError("storage", storage, f"cannot be written, because of {nearest}", "Choose a folder that can.")
+    return location.url
+
+
+def _plain(hints: dict[str, object]) -> dict[str, object]:
+    """Hints are stored as JSON, and people pass such things as `torch.bfloat16`."""
+    storable = (str, int, float, list, dict, type(None))
+    return {name: value if isinstance(value, storable) else str(value) for name, value in hints.items()}
