@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.lazy import on_demand
 from cumulus.moved import forward_modules
 
 if TYPE_CHECKING:
@@ -14,15 +15,7 @@ __all__ = ["CumulusClient", "CumulusError", "CumulusJob", "InputError"]
 
 forward_modules()
 
-
-def __getattr__(name: str) -> object:
-    """Every command and every process of a job imports this package, and each needs at most one of these."""
-    if name == "CumulusJob":
-        from cumulus.integrations.loops.job import CumulusJob
-
-        return CumulusJob
-    if name == "CumulusClient":
-        from cumulus_scheduler.client import CumulusClient
-
-        return CumulusClient
-    raise AttributeError(f"module 'cumulus' has no attribute {name!r}")
+# Every command and every process of a job imports this package, and each needs at most one of these.
+__getattr__ = on_demand(
+    __name__, {".integrations.loops.job": "CumulusJob", "cumulus_scheduler.client": "CumulusClient"}
+)

@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
+from cumulus.lazy import on_demand
+
 # By old and new package: the modules that moved, as "name" or "old name:new name".
 _MOVES = {
     ("cumulus", "cumulus.integrations.loops"): "artifacts job state",
@@ -31,11 +33,12 @@ _MOVES = {
     ("cumulus_predictor.jobs", "cumulus_predictor.kinds.factory"): "factory:job lightning_modules",
     ("cumulus_predictor.jobs", "cumulus_predictor.kinds.language"): "language:job",
     ("cumulus_predictor.learning", "cumulus_predictor.correction"): "correction:trees features",
+    ("cumulus_scheduler", "cumulus_predictor.learning"): "learning:refitting",
     ("cumulus_scheduler", "cumulus_scheduler"): "validation:options",
     ("cumulus_scheduler", "cumulus_scheduler.artifacts"): "artifact_sync:sync",
     ("cumulus_scheduler", "cumulus_scheduler.backends"): "cleaning:cleanup settings:registry",
     ("cumulus_scheduler", "cumulus_scheduler.backends.slurm"): "slurm_options:options",
-    ("cumulus_scheduler", "cumulus_scheduler.jobs"): "learning:history lifecycle reports results spec timeline",
+    ("cumulus_scheduler", "cumulus_scheduler.jobs"): "lifecycle reports results spec timeline",
     ("cumulus_scheduler", "cumulus_scheduler.submit"): "job_file sizing submission",
     ("cumulus_scheduler.backends.local", "cumulus_scheduler.backends.local"): "stopping:stops",
     ("cumulus_scheduler.backends.slurm", "cumulus_scheduler.backends.slurm"): (
@@ -69,8 +72,8 @@ MODULES = {
 _EMPTIED = ("cumulus.standalone", "cumulus_scheduler.bundling", "lightning_cumulus.data", "lightning_cumulus.memory")
 # Modules that have become packages, and where their names are now.
 _SPLIT = {
-    "cumulus.storage": {"Location": "locations"},
-    "cumulus_scheduler.jobs": {"Job": "job", "JobFolder": "folder", "UnknownJobError": "folder"},
+    "cumulus.storage": {".locations": "Location"},
+    "cumulus_scheduler.jobs": {".job": "Job", ".folder": "JobFolder UnknownJobError"},
 }
 
 
@@ -99,10 +102,4 @@ def forward_modules() -> None:
 
 def forwarded_names(package: str) -> Callable[[str], Any]:
     """That package's `__getattr__`."""
-
-    def find(name: str) -> Any:
-        if name not in _SPLIT[package]:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{_SPLIT[package][name]}"), name)
-
-    return find
+    return on_demand(package, _SPLIT[package])

@@ -1,9 +1,8 @@
 """Predicts the peak GPU memory of a training or inference job."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import cumulus.moved  # noqa: F401
+from cumulus.lazy import on_demand
 
 if TYPE_CHECKING:
     from cumulus_predictor.catalogue.gpus import gpu_memory_bytes
@@ -33,22 +32,19 @@ __all__ = [
 ]
 
 # Every `cumulus` command imports this package, and most of them never predict.
-_MODULES = {
-    "Estimate": "cumulus_predictor.result",
-    "Rehearsal": "cumulus_predictor.rehearsal.result",
-    "RehearsalError": "cumulus_predictor.rehearsal.runner",
-    "Workload": "cumulus_predictor.kinds.workload",
-    "estimate": "cumulus_predictor.estimation",
-    "estimate_repeat": "cumulus_predictor.repeats",
-    "gpu_memory_bytes": "cumulus_predictor.catalogue.gpus",
-    "refit_if_due": "cumulus_predictor.learning.refitting",
-    "rehearse": "cumulus_predictor.rehearsal.estimation",
-    "rehearse_largest": "cumulus_predictor.rehearsal.largest",
-    "workload_from_hints": "cumulus_predictor.hints",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+__getattr__ = on_demand(
+    __name__,
+    {
+        ".catalogue.gpus": "gpu_memory_bytes",
+        ".estimation": "estimate",
+        ".hints": "workload_from_hints",
+        ".kinds.workload": "Workload",
+        ".learning.refitting": "refit_if_due",
+        ".rehearsal.estimation": "rehearse",
+        ".rehearsal.largest": "rehearse_largest",
+        ".rehearsal.result": "Rehearsal",
+        ".rehearsal.runner": "RehearsalError",
+        ".repeats": "estimate_repeat",
+        ".result": "Estimate",
+    },
+)

@@ -7,14 +7,14 @@ from typing import Any
 
 from cumulus.errors import InputError, suggest
 from cumulus_predictor.catalogue.models import catalogue_entries, load_model
-from cumulus_predictor.kinds.readers import precision_dtypes, read_flag, read_parameters
+from cumulus_predictor.kinds.readers import precision_dtypes, read_count, read_flag, read_parameters
 from cumulus_predictor.kinds.workload import KINDS, SETTINGS, Workload
 
 _WORKLOAD_TYPES = ("training", "finetuning", "inference")
 _KINDS = {kind.architecture_type: kind for kind in KINDS.values() if kind.architecture_type}
 _SHARED_KEYS = tuple(name for name, setting in SETTINGS.items() if "model_architecture" in setting.hints)
-_SIZE_KEYS = tuple(key for kind in _KINDS.values() for key in kind.size_hints)
-_ARCHITECTURE_KEYS = ("architecture_type", "base_model", "total_params", *_SIZE_KEYS, *_SHARED_KEYS)
+_SIZES = {key: largest for kind in _KINDS.values() for key, largest in kind.size_hints.items()}
+_ARCHITECTURE_KEYS = ("architecture_type", "base_model", "total_params", *_SIZES, *_SHARED_KEYS)
 _TRAINING_KEYS = (
     *("precision", "peft", "cfg_scale"),
     *(name for name, setting in SETTINGS.items() if "training_config" in setting.hints),
@@ -70,13 +70,14 @@ def _model(architecture: dict[str, Any]) -> dict[str, Any]:
     kind = architecture.get("architecture_type", "transformer")
     if kind not in tuple(_KINDS):
         raise InputError("architecture_type", kind, "is not known", suggest(kind, _KINDS))
+    sizes = {key: read_count(key, architecture[key], largest) for key, largest in _SIZES.items() if key in architecture}
     total = read_parameters("total_params", architecture["total_params"]) if "total_params" in architecture else 0
     if "base_model" in architecture:
         return {"model": architecture["base_model"]}
     if not architecture.keys() - _SHARED_KEYS:
         return {}
     catalogued = {entry["names"][0]: entry["parameters"] for entry in catalogue_entries()}
-    return _KINDS[kind].hinted(architecture, total, catalogued)
+    return _KINDS[kind].hinted(architecture | sizes, total, catalogued)
 
 
 def _lora_rank(given: Any, peft: object) -> int | None:

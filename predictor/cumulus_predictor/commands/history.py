@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.storage.home import Home
 from cumulus.text.console import JsonFlag, print_json, printable
 from cumulus.units import format_size
 from cumulus_predictor.commands import text
-from cumulus_predictor.commands.train import TrainFlag, train_in_background
+from cumulus_predictor.commands.train import TrainFlag
+from cumulus_predictor.learning.refitting import refit_in_background
 
 if TYPE_CHECKING:
     from cumulus.profiles.profile import Profile
@@ -110,7 +112,7 @@ def import_profiles(
     new = {profile.id: profile for profile in profiles if profile.id not in known}
     history.add(new.values())
     if new and train:
-        train_in_background()
+        refit_in_background(Home.locate())
     counts = {"imported": len(new), "already_known": len(profiles) - len(new), "invalid": len(problems)}
     if json:
         print_json(counts)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cumulus.errors import CumulusError, InputError
+from cumulus.storage.home import Home
 from cumulus.text.console import JsonFlag, print_json, printable
 from cumulus.units import format_size, parse_duration
 from cumulus_predictor.commands import text
-from cumulus_predictor.commands.train import TrainFlag, train_in_background
+from cumulus_predictor.commands.train import TrainFlag
+from cumulus_predictor.learning.refitting import refit_in_background
 
 if TYPE_CHECKING:
     from cumulus_predictor.profiling.sweep import Case, Outcome
@@ -57,7 +59,7 @@ def profile(
             progress = f"[{len(outcomes)}/{len(cases)}] {_describe(outcome.case)}\n    {_result(outcome)}"
             typer.echo(progress, err=json)
     if train and any(outcome.profile and not outcome.profile.is_stand_in for outcome in outcomes):
-        train_in_background()
+        refit_in_background(Home.locate())
     statuses = [outcome.status for outcome in outcomes]
     if json:
         print_json([outcome.to_dict() for outcome in outcomes])

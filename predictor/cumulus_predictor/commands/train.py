@@ -1,11 +1,11 @@
 """`cumulus train`."""
 
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from cumulus.text.console import JsonFlag, print_json
+from cumulus_predictor.learning.refitting import refit_if_due, refit_now
 
 app = typer.Typer()
 
@@ -26,7 +26,6 @@ def train(
     cumulus train
     """
     from cumulus_predictor.commands.text import counted
-    from cumulus_predictor.learning.refitting import refit_if_due, refit_now
 
     if not json:
         typer.echo("Fitting and validating. That takes up to a few minutes.", err=True)
@@ -40,13 +39,3 @@ def train(
         print(f"The history has {counted(refit.profiles, 'profile')} to learn from.")
         if refit.error_before is not None and refit.error_after is not None:
             print(f"Mean error on runs left out: {refit.error_before:.1%} before, {refit.error_after:.1%} refitted.")
-
-
-def train_in_background() -> None:
-    """A machine that only measures may lack XGBoost. Its profiles are learned from wherever they are imported."""
-    from cumulus.process.background import start_detached
-    from cumulus.storage.home import Home
-
-    if find_spec("xgboost"):
-        home = Home.locate()
-        start_detached("cumulus_predictor", "train", "--if-due", home=home, log=home.predictor / "refit.log")

@@ -28,8 +28,8 @@ class Model:
     """The name of its folder."""
     architecture_type: ClassVar[str | None] = None
     """What a job's hints call it."""
-    size_hints: ClassVar[tuple[str, ...]] = ()
-    """The keys of `model_architecture` that `hinted` reads."""
+    size_hints: ClassVar[Mapping[str, int]] = {}
+    """The counts in `model_architecture` that `hinted` reads, each with its limit."""
     usual_lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")
     settled: ClassVar[tuple[str, ...]] = ()
     """Settings that the model itself decides, so that leaving them open need not widen the bound."""

@@ -1,8 +1,11 @@
 """Decides when the site's model is refitted. Nothing heavy is imported until it is."""
 
+import os
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from cumulus.errors import CumulusError, NewerFormatError
+from cumulus.process.background import start_detached
 from cumulus.profiles.history import History
 from cumulus.storage.files import read_record, write_record
 from cumulus.storage.home import Home
@@ -29,6 +32,12 @@ def refit_if_due() -> "Refit | None":
         return _refit(home) if _is_due(home) else None
     finally:
         lock.release()
+
+
+def refit_in_background(home: Home) -> None:
+    """A machine that only measures may lack XGBoost. Its profiles are learned from wherever they are imported."""
+    if find_spec("xgboost"):
+        start_detached(__name__, home=home, log=home.predictor / "refit.log")
 
 
 def refit_now() -> "Refit":
@@ -66,3 +75,8 @@ def _refit(home: Home) -> "Refit":
     if result.error_before is not None:
         record_run("refit", {"adopted": result.adopted, "reason": result.reason}, result.figures())
     return result
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    refit_if_due()

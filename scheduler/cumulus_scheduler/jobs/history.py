@@ -4,10 +4,10 @@ import logging
 from dataclasses import replace
 
 from cumulus.errors import CumulusError
-from cumulus.process.background import start_detached
 from cumulus.profiles.history import History
 from cumulus.storage.home import Home
 from cumulus.tracking.events import read_profiles
+from cumulus_predictor.learning.refitting import refit_in_background
 from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.job import Job
 
@@ -21,15 +21,6 @@ def learn_from(home: Home, folder: JobFolder, job: Job, attempt: int) -> None:
     try:
         profiles = [profile for profile in read_profiles(folder) if profile.attempt == attempt]
         if History(home.history).add(replace(item, workload=item.workload or job.workload) for item in profiles):
-            start_detached(__name__, home=home, log=home.predictor / "refit.log")
+            refit_in_background(home)
     except (CumulusError, OSError) as error:
         logger.warning("The profiles of %s did not reach the history: %s", job.job_id, error)
-
-
-if __name__ == "__main__":
-    import os
-
-    from cumulus_predictor import refit_if_due
-
-    os.nice(10)
-    refit_if_due()

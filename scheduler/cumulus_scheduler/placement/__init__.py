@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from cumulus.lazy import on_demand
 from cumulus_scheduler.placement.records import (
     Decision,
     Evict,
@@ -34,11 +35,5 @@ __all__ = [
     "schedule",
 ]
 
-
-def __getattr__(name: str) -> object:
-    """The two functions need numpy. Clients and supervisors use the records alone, and start faster without it."""
-    if name not in ("refusal", "schedule"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from cumulus_scheduler.placement import reasons, scheduling
-
-    return reasons.refusal if name == "refusal" else scheduling.schedule
+# These need numpy. Clients and supervisors use the records alone, and start faster without it.
+__getattr__ = on_demand(__name__, {".reasons": "refusal", ".scheduling": "schedule"})

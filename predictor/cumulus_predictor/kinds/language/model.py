@@ -5,7 +5,6 @@ from typing import Any
 
 from cumulus_predictor.kinds.language import sketch
 from cumulus_predictor.kinds.model import Model
-from cumulus_predictor.kinds.readers import read_count
 
 _USUAL_LENGTH = 2048
 _HINTED_SIZES = {
@@ -14,6 +13,7 @@ _HINTED_SIZES = {
     "num_heads": ("num_attention_heads", 2**16),
     "vocab_size": ("vocab_size", 2**24),
 }
+_LIMITS = {hint: largest for hint, (_, largest) in _HINTED_SIZES.items()}
 _HEAD_SUFFIXES = {
     "MaskedLM": "masked-lm",
     "PreTraining": "masked-lm",
@@ -29,7 +29,7 @@ _TWO_TOWERS = ("clip", "siglip")
 
 class Transformer(Model):
     kind, architecture_type = "language", "transformer"
-    size_hints = tuple(_HINTED_SIZES)
+    size_hints = _LIMITS
     often_has_trainer = True
 
     @classmethod
@@ -38,9 +38,7 @@ class Transformer(Model):
 
     @classmethod
     def hinted(cls, hints: Mapping[str, Any], parameters: int, catalogued: Mapping[str, int]) -> dict[str, Any]:
-        sizes = {
-            key: read_count(hint, hints[hint], most) for hint, (key, most) in _HINTED_SIZES.items() if hint in hints
-        }
+        sizes = {key: hints[hint] for hint, (key, _) in _HINTED_SIZES.items() if hint in hints}
         return {"config": {"model_type": sketch.MODEL_TYPE, **sizes}, "parameters": parameters or None}
 
     def usual_values(self) -> dict[str, Any]:
