@@ -1,4 +1,4 @@
-"""Keeps the import paths of earlier releases working, for programs, pickles and processes that are still running.
+"""Keeps the import paths of earlier releases working, for programs, pickles and `python -m`.
 
 Nothing in Cumulus imports these paths. When a module moves, add it here.
 """

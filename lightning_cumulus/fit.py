@@ -71,12 +71,16 @@ class Fit:
         internals.replace_training(self._train, sanity_check=lambda: self._rank_state is None)
 
     def finish(self) -> None:
-        self._close(Run.finish, complete=self._has_trained)
+        self._close(lambda run: run.close("succeeded", "finished"), complete=self._has_trained)
+        if self._run is not None:
+            self._run.record("completed")
 
     def stop(self, number: int) -> None:
         """The checkpoint is durable on all ranks."""
         by_keyboard = number == signal.SIGINT
-        self._close(Run.interrupt if by_keyboard else Run.preempt)
+        if self._run is not None and not by_keyboard:
+            self._run.record("preempted")
+        self._close(Run.interrupt if by_keyboard else lambda run: run.close("preempted", "preempted"))
         if self._tracker is not None and not by_keyboard:
             self._tracker.pause_loggers()
 

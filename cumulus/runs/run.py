@@ -1,11 +1,12 @@
 """The run that a training loop belongs to: a scheduled job, or a standalone run that is found again by its command."""
 
 import os
+import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from cumulus.process.ranks import global_rank
-from cumulus.runs.attempt import Attempt
+from cumulus.process.ranks import global_rank, world_size
+from cumulus.runs.attempt import Attempt, Outcome
 from cumulus.runs.standalone.run import StandaloneRun
 from cumulus.runs.standalone.script import Script
 from cumulus.tracking.events import Status
@@ -49,16 +50,28 @@ class Run:
         if self._standalone is not None:
             self._standalone.begin()
 
-    def finish(self) -> None:
-        if self._speaks_for_all:
-            self.attempt.record_outcome("completed")
-        self.close("succeeded", "finished")
+    def record(self, outcome: Outcome) -> None:
+        """Once the checkpoint is durable. After a preemption the exit status says it too, so a full disk may pass."""
+        with suppress(OSError) if outcome == "preempted" else nullcontext():
+            if self._speaks_for_all:
+                self.attempt.record_outcome(outcome)
 
-    def preempt(self) -> None:
-        """Call it once the checkpoint is durable."""
-        with suppress(OSError):  # The exit status still says it.
-            self.attempt.record_outcome("preempted")
-        self.close("preempted", "preempted")
+    @property
+    def has_stopping_rank(self) -> bool:
+        return world_size() > 1 and self.attempt.stop_request.exists()
+
+    def stop_other_ranks(self) -> None:
+        """Through a file, for a thread that cannot use a collective because the main one may be inside one."""
+        if world_size() > 1:
+            with suppress(OSError):
+                self.attempt.stop_request.parent.mkdir(parents=True, exist_ok=True)
+                self.attempt.stop_request.touch()
+
+    def await_first_rank(self) -> None:
+        """A launcher that sees one rank exit kills the others, and the first may still be writing."""
+        deadline = time.monotonic() + self.attempt.grace_seconds
+        while self.attempt.outcome() != "preempted" and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def interrupt(self) -> None:
         self.close("preempted", "interrupted from the keyboard")

@@ -71,14 +71,14 @@ def yaml_documents(text: str, path: Path, *, as_text: bool = False) -> list[Any]
             _refuse_repeats((key.value, f"{path}, line {key.start_mark.line + 1}") for key in keys)
             return super().construct_mapping(node, deep)
 
-    for kind in ("bool", "int", "float", "timestamp", "value") if as_text else ():
+    for kind in ("bool", "int", "float", "timestamp", "value", "merge") if as_text else ():
         Loader.add_constructor(f"tag:yaml.org,2002:{kind}", Loader.construct_scalar)
     if as_text:
         Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: Blank(node.value))
     else:
         Loader.add_constructor("tag:yaml.org,2002:float", _spelled)
     try:
-        _check_events(yaml.parse(text, Loader), path)
+        _check_events(yaml.parse(text, Loader), path, as_text)
         documents = [item for item in yaml.load_all(text, Loader) if not isinstance(item, Blank | None)]
     except InputError:
         raise
@@ -100,7 +100,7 @@ def _spelled(_: object, node: Any) -> Any:
         return node.value
 
 
-def _check_events(events: Iterator[Any], path: Path) -> None:
+def _check_events(events: Iterator[Any], path: Path, as_text: bool) -> None:
     """Counts before anything is built, because a few lines of aliases can stand for billions of values."""
     import yaml
 
@@ -116,9 +116,16 @@ def _check_events(events: Iterator[Any], path: Path) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = opened.pop()
             sizes[anchor] = count - before
-        elif isinstance(event, yaml.ScalarEvent) and not event.style and _CURLY_QUOTED.fullmatch(event.value):
+        elif as_text and isinstance(event, yaml.ScalarEvent) and not event.style:
             where = f"{path}, line {event.start_mark and event.start_mark.line + 1}"
-            raise CumulusError(f"{where} has curly quotes, which would become part of the value. Use straight ones.")
+            if _CURLY_QUOTED.fullmatch(event.value):
+                raise CumulusError(
+                    f"{where} has curly quotes, which would become part of the value. Use straight ones."
+                )
+            if (event.tag or "").startswith("!"):
+                raise CumulusError(
+                    f"{where} has a value that starts with !, which YAML takes for a tag. Put it in quotes."
+                )
         count += 1
         if len(opened) > DEEPEST_NESTING:
             raise _too_deep(path)

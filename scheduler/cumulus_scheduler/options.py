@@ -4,7 +4,7 @@ They are plain dataclasses, so that a process which only reads stored options ne
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, TypeVar, cast
@@ -61,10 +61,10 @@ class OptionSet:
 
 def _as_text(value: Any) -> object:
     """What people pass where text is wanted, and pydantic would refuse: paths, truth values and NumPy's numbers."""
-    if isinstance(value, list | tuple):
-        return [_as_text(item) for item in value]
     if isinstance(value, Mapping):
         return {key: _as_text(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1):
+        return [_as_text(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     is_foreign_number = isinstance(value, Real) and not isinstance(value, int | float)

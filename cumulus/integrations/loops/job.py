@@ -132,7 +132,8 @@ class CumulusJob:
         if self._flag.is_set():
             return  # The rest of the script has not run, so the run is not over.
         if error is None or finished:
-            self._run.finish()
+            self._run.record("completed")
+            self._run.close("succeeded", "finished")
         elif isinstance(error, KeyboardInterrupt):
             self._run.interrupt()
         else:
@@ -158,26 +159,20 @@ class CumulusJob:
             logger.error("Could not save the state: %s", error)
 
     def _is_preempted(self) -> bool:
-        return self._flag.is_set() or (world_size() > 1 and self._attempt.stop_request.exists())
+        return self._flag.is_set() or self._run.has_stopping_rank
 
     def _yield(self) -> NoReturn:
         try:
-            if world_size() > 1:
-                # Ranks cannot tell each other through a collective: the main thread may be inside one.
-                with suppress(OSError):
-                    self._attempt.stop_request.parent.mkdir(parents=True, exist_ok=True)
-                    self._attempt.stop_request.touch()
+            self._run.stop_other_ranks()
             meter_for(self._attempt).record()
             if self._is_writer:
                 self._try_to_save()
-                self._run.preempt()
+                self._run.record("preempted")
+                self._run.close("preempted", "preempted")
                 if not self._run.is_scheduled:
                     logger.warning("Preempted. Run the same command again to resume.")
             else:
-                # A launcher that sees one rank exit kills the others, and rank 0 may still be writing.
-                deadline = time.monotonic() + self._attempt.grace_seconds
-                while self._attempt.outcome() != "preempted" and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS / 4)
+                self._run.await_first_rank()
         finally:
             _exit_now(PREEMPTED_EXIT_CODE)
 

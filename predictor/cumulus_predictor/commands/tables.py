@@ -99,8 +99,8 @@ class Table:
 
     def _lines(self) -> Iterator[Row]:
         lines = self._text.split("\n")
-        start = self._header(lines)
-        delimiter = _delimiter(lines[start : start + _SAMPLED_LINES])
+        start, candidates = self._header(lines)
+        delimiter = _delimiter(lines[start : start + _SAMPLED_LINES], candidates)
         records = self._records(lines, start, delimiter)
         _, header = next(records)
         names = [self._name(cell) for cell in header]
@@ -120,18 +120,19 @@ class Table:
             values = _filled((name, _from_cell(cell)) for name, cell in zip(names, cells, strict=False) if name)
             yield Row(f"line {number}", values, problem)
 
-    def _header(self, lines: list[str]) -> int:
-        """The line that names the most known columns, since a title may come first."""
-        known = {}
+    def _header(self, lines: list[str]) -> tuple[int, list[str]]:
+        """The line that names the most known columns, since a title may come first, and the marks that may part it."""
+        headers = []
         for index, line in enumerate(lines[: MOST_TITLE_ROWS + 1]):
-            if len(cells := re.split(f"[{_DELIMITERS}]", line, maxsplit=MOST_COLUMNS + 1)) > MOST_COLUMNS + 1:
+            if max(map(line.count, _DELIMITERS)) > MOST_COLUMNS:
                 raise InputError("file", str(self.path), f"has over {MOST_COLUMNS:,} columns", "Remove some.")
-            names = {self._columns.get(_key(cell[:100])) for cell in cells} - {None}
-            if not names.isdisjoint(self._essential):
-                known[index] = len(names)
-        if not known:
+            known = {mark: {self._columns.get(_key(cell[:100])) for cell in line.split(mark)} for mark in _DELIMITERS}
+            if marks := [mark for mark, names in known.items() if not names.isdisjoint(self._essential)]:
+                headers.append((max(len(known[mark] - {None}) for mark in marks), -index, marks))
+        if not headers:
             raise self._no_header()
-        return max(known, key=known.__getitem__)
+        _, index, marks = max(headers)
+        return -index, [mark for mark in marks if mark in lines[-index]] or [","]
 
     def _no_header(self) -> InputError:
         problem = f"has no header with a {next(iter(self._essential))!r} column"
@@ -155,12 +156,11 @@ class Table:
             ) from None
 
 
-def _delimiter(lines: list[str]) -> str:
+def _delimiter(lines: list[str], candidates: list[str]) -> str:
     from clevercsv import Detector
 
-    sample = "\n".join(line[:_SAMPLED_CHARACTERS] for line in lines)
-    dialect = Detector().detect(sample, [character for character in _DELIMITERS if character in lines[0]] or [","])
-    return (dialect and dialect.delimiter) or ","
+    dialect = Detector().detect("\n".join(line[:_SAMPLED_CHARACTERS] for line in lines), candidates)
+    return (dialect and dialect.delimiter) or candidates[0]
 
 
 def write_csv(stream: IO[str], columns: list[str], rows: Iterable[Mapping[str, Any]]) -> None:

@@ -79,4 +79,5 @@ def _refit(home: Home) -> "Refit":
 
 if __name__ == "__main__":
     os.nice(10)
-    refit_if_due()
+    if result := refit_if_due():
+        print(f"With {result.profiles} profiles to learn from, {result.reason}.")

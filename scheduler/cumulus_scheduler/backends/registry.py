@@ -1,4 +1,4 @@
-"""The backends by name, and all options and settings with theirs. Nothing else names a backend."""
+"""The backends by name, and all options and settings with theirs."""
 
 import logging
 from collections.abc import Callable

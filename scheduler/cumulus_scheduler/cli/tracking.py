@@ -10,6 +10,7 @@ import typer
 from cumulus.errors import InputError
 from cumulus.storage.home import Home
 from cumulus.text.console import JsonFlag, print_json
+from cumulus_scheduler.cli.arguments import client
 
 app = typer.Typer()
 
@@ -54,10 +55,14 @@ def sync(json: JsonFlag = False) -> None:
     """Send MLflow whatever it lacks of any job or run, and wait until it has. Exits with 1 if some could not be."""
     from cumulus.storage.run_folder import RunFolder
     from cumulus.tracking.backlog import ship_all
+    from cumulus_scheduler.jobs.folder import JobFolder
 
     home = Home.locate()
-    paths = sorted(path for path in [*home.jobs.glob("*"), *home.runs.glob("*")] if path.is_dir())
-    shipped, failed = ship_all(home, map(RunFolder, paths))
+    cumulus = client()
+    jobs = [cumulus.folder(job.run_id, parts=["events", "logs", "artifacts"]) for job in JobFolder.all(home)]
+    shipped, failed = ship_all(
+        home, [*jobs, *(RunFolder(path) for path in sorted(home.runs.glob("*")) if path.is_dir())]
+    )
     if json:
         print_json({"shipped": shipped, "failed": failed})
     else:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -35,19 +36,7 @@ MOST_REHEARSALS = 20
 
 _LONGEST_REASON = 400
 # They differ from one terminal to the next. Any other variable may be one that the script takes its batch size from.
-_OF_THE_TERMINAL = (
-    "_",
-    "OLDPWD",
-    "PWD",
-    "SHLVL",
-    "SSH_",
-    "TERM",
-    "TMUX",
-    "XDG_SESSION",
-    "DISPLAY",
-    "VSCODE_",
-    "WINDOW",
-)
+_OF_THE_TERMINAL = re.compile(r"_|(OLD)?PWD|SHLVL|DISPLAY|WINDOW(ID)?|TERM|(TERM_|SSH_|TMUX|XDG_SESSION|VSCODE_)\w*")
 # As on a node, an environment that the lines activate brings its own Python.
 _AFTER_SETUP = """set -e; cumulus_venv=$VIRTUAL_ENV cumulus_conda=$CONDA_PREFIX cumulus_words=("$@"); set --
 {lines}
@@ -98,6 +87,9 @@ class Rehearser:
         if result.was_stopped and not result.steps and task.workload_type != "inference":
             raise CumulusError("it did not begin to train. If it never does, set workload_type to inference")
         larger_context = max(other.context_bytes - gpu.context_bytes for other in gpus) if gpu else 0
+        if (task.array or 1) > 1:
+            note = "Task 0 stands for the whole array. If their sizes differ by index, use a sweep or vram_gb."
+            result = replace(result, notes=(*result.notes, note))
         return replace(result, required_bytes=result.required_bytes + larger_context)
 
     def _rehearse(self, task: JobSpec, command: list[str], gpu: GpuModel | None) -> Rehearsal:
@@ -152,7 +144,7 @@ def _first_rank(task: JobSpec) -> dict[str, str]:
 
 def _key(task: JobSpec, fingerprint: str, command: list[str], gpu: GpuModel | None) -> str:
     """It changes with the job, its variables, the installed packages and the files that its arguments name."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_TERMINAL)}
+    variables = {name: value for name, value in os.environ.items() if not _OF_THE_TERMINAL.fullmatch(name)}
     outside = [word.rpartition("=")[2] for word in (*task.args, *task.env.values())]
     stamps: dict[str, Any] = {}
     for path in (*filter(os.path.isabs, outside), *(entry for entry in sys.path if entry.endswith("-packages"))):

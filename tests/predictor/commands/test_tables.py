@@ -164,3 +164,19 @@ def test_every_row_of_the_measurement_table_is_read(capsys):
         expected = [(row["model"], int(row["batch_size"])) for row in csv.DictReader(stream)]
     assert [(workload.model, workload.batch_size) for workload in found] == expected
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", "model\tbatch_size\tlayers (q, k, v)\nsmall\t8\t1, 2, 3"),
+        ("a.csv", "model;batch_size;loss (train, val, test)\nsmall;8;1, 2, 3"),
+        ("a.yaml", "- model: small\n  batch_size: 8\n  note: \u201cbaseline\u201d"),
+    ],
+)
+def test_what_stands_in_an_ignored_column_does_not_matter(cumulus, name, text):
+    Path(name).write_text(text)
+
+    (answer,) = cumulus("predict --json --from", name).json
+
+    assert answer["allocated_bytes"] == cumulus("predict small -b 8 --json").json["allocated_bytes"]

@@ -18,7 +18,7 @@ BY_WORLD = """
     import os, pathlib, sys, torch
     pathlib.Path(os.environ["CUMULUS_ARTIFACTS"], "result.txt").write_text("done")
     if torch.cuda.is_available():
-        gib = int(os.environ.get("GIB", 4)) // int(os.environ.get("WORLD_SIZE", 1))
+        gib = int(os.environ.get("WINDOW_GIB", 4)) // int(os.environ.get("WORLD_SIZE", 1))
         torch.empty(gib * 2**30, dtype=torch.uint8, device="cuda")
 """
 
@@ -70,7 +70,7 @@ def test_the_setting_rehearses_once_until_something_changes(cluster, submit, mon
         *[(None, False)] * 2,
     ]
     assert size("--gpu-count", 2) == (2, True)
-    monkeypatch.setenv("GIB", "6")
+    monkeypatch.setenv("WINDOW_GIB", "6")
     assert size() == (6, True)
 
 
@@ -81,7 +81,7 @@ def test_on_slurm_the_setup_lines_come_first(cluster, cuda_python, monkeypatch):
     from cumulus_scheduler.submit.submission import Submission
 
     settings = Settings(backend="slurm", slurm_setup=f"source {cuda_python.with_name('activate')}")
-    spec = JobOptions(cluster.script(BY_WORLD), rehearse=True, setup=["export GIB=8"], num_nodes=2)
+    spec = JobOptions(cluster.script(BY_WORLD), rehearse=True, setup=["export WINDOW_GIB=8"], num_nodes=2)
 
     backend = open_backend(cluster.home, settings)
     gpus = [GpuReport(id=model, index=0, model=model, memory_bytes=None) for model in ("v100", "h100")]

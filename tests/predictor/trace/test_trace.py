@@ -8,8 +8,8 @@ import pytest
 from cumulus.errors import CumulusError
 from cumulus.units import MIB
 from cumulus_predictor import Workload, estimate
-from cumulus_predictor.catalogue.models import factory_model
 from cumulus_predictor.estimation import estimate_all, footprints
+from cumulus_predictor.kinds.factory.model import factory_model
 from cumulus_predictor.plan import Plan
 
 FACTORIES = """

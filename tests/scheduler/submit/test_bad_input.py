@@ -1,6 +1,10 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from cumulus import CumulusClient, CumulusError, InputError
+from cumulus_scheduler.backends.registry import JobOptions
 
 
 @pytest.mark.parametrize(
@@ -139,3 +143,16 @@ def test_a_variable_overrides_its_setting_and_is_blamed_for_its_own_mistake(home
     monkeypatch.setenv("CUMULUS_SIMULATED_GPUS", "two")
     with pytest.raises(InputError, match=r"'two' .*It is set in CUMULUS_SIMULATED_GPUS"):
         CumulusClient()
+
+
+def test_arrays_sets_and_generators_stand_for_lists():
+    given = {
+        "script": "a.py",
+        "sweep": {"SEED": np.arange(2)},
+        "args": (Path(name) for name in "ab"),
+        "mounts": {Path("/")},
+    }
+
+    options = JobOptions.validated(given, "option")
+
+    assert (options.sweep, options.args, options.mounts) == ({"SEED": ["0", "1"]}, ["a", "b"], ["/"])

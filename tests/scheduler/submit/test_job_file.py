@@ -45,6 +45,7 @@ def test_each_value_is_read_as_its_option_means_it(tmp_path, data):
         (CLEAN + "priority: 3", r"'priority' is given twice .*line 8"),
         (CLEAN + "env:\n\tTOKEN: hf_secret", r"line 9, is not valid YAML(?!.*hf_secret)"),
         (CLEAN + "storage: \u201cs3://bucket\u201d", "line 8 has curly quotes"),
+        (CLEAN + "env:\n  P: !hunter2", r"line 9 has a value that starts with !(?!.*hunter2)"),
         (CLEAN + "prority: 3", "Did you mean 'priority'"),
         (LAUGHS, "stands for over 2,000,000 values"),
         ("a: " + "[" * 50 + "]" * 50, "over 32 levels"),
