@@ -25,7 +25,6 @@ def train(
     cumulus history import measured.csv --no-train
     cumulus train
     """
-    from cumulus_predictor.commands.text import counted
 
     if not json:
         typer.echo("Fitting and validating. That takes up to a few minutes.", err=True)
@@ -35,7 +34,6 @@ def train(
     elif refit is None:
         print("No refit is due.")
     else:
-        print(f"{'Adopted a new' if refit.adopted else 'Kept the current'} model: {refit.reason}.")
-        print(f"The history has {counted(refit.profiles, 'profile')} to learn from.")
+        print(refit.summary)
         if refit.error_before is not None and refit.error_after is not None:
             print(f"Mean error on runs left out: {refit.error_before:.1%} before, {refit.error_after:.1%} refitted.")

@@ -80,4 +80,4 @@ def _refit(home: Home) -> "Refit":
 if __name__ == "__main__":
     os.nice(10)
     if result := refit_if_due():
-        print(f"With {result.profiles} profiles to learn from, {result.reason}.")
+        print(result.summary)

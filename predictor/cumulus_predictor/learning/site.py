@@ -31,6 +31,12 @@ class Refit:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    @property
+    def summary(self) -> str:
+        profiles = f"{self.profiles:,} profile{'s' * (self.profiles != 1)}"
+        verdict = "Adopted a new" if self.adopted else "Kept the current"
+        return f"{verdict} model: {self.reason}.\nThe history has {profiles} to learn from."
+
     def figures(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if type(value) in (int, float)}
 
