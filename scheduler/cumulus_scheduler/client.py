@@ -85,13 +85,13 @@ class CumulusClient:
 
     @_takes(JobOptions)
     def submit(self, script: object = None, **options: object) -> SubmittedJob:
-        """Snapshot the script's code, size the job and queue it. Bad input raises InputError and queues nothing."""
-        submission = self._prepare(script, options)
-        with submission.written(self.home):
-            self._backend.enqueue(submission.jobs)
-        first = submission.jobs[0]
-        task_ids = [job.job_id for job in submission.jobs]
-        return SubmittedJob(submission.job_id, task_ids, first.sizing, first.estimate, first.simulated)
+        """Snapshot the code, size the job and queue it. Bad input raises InputError and queues nothing."""
+        return self._enqueue(self._prepare(script, options))
+
+    def rerun(self, job_id: str) -> SubmittedJob:
+        """Queue a job or an array again from its start, with the code, options and variables that it had."""
+        folders = [self.folder(report.job_id, parts=()) for report in self._tasks(job_id)]
+        return self._enqueue(Submission.repeating(folders, self.home, self._backend))
 
     @_takes(JobOptions)
     def dry_run(self, script: object = None, **options: object) -> DryRun:
@@ -101,7 +101,7 @@ class CumulusClient:
         return DryRun(
             files=[str(file) for file in bundle.files],
             size_bytes=bundle.size_bytes,
-            left_out={str(file): reason for file, reason in bundle.left_out.items()},
+            left_out={**bundle.left_out, **{str(name): "is used where it is" for name in bundle.links}},
             tasks=len(submission.jobs),
             sizing=first.sizing,
             estimate=first.estimate,
@@ -198,6 +198,13 @@ class CumulusClient:
     def folder(self, job_id: str, *, parts: Sequence[Part] = PARTS) -> JobFolder:
         """The job's folder on this machine. Where jobs write elsewhere, only `parts` are brought up to date."""
         return self._backend.fetch(job_id, parts)
+
+    def _enqueue(self, submission: Submission) -> SubmittedJob:
+        with submission.written(self.home):
+            self._backend.enqueue(submission.jobs)
+        first = submission.jobs[0]
+        task_ids = [job.job_id for job in submission.jobs]
+        return SubmittedJob(submission.job_id, task_ids, first.sizing, first.estimate, first.simulated)
 
     def _prepare(self, script: object, options: dict[str, object]) -> Submission:
         given = JobOptions.validated({"script": script, **options}, "option")

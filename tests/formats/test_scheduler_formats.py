@@ -15,6 +15,7 @@ from cumulus.tracking.progress import Shipped, has_news
 from cumulus.units import GIB
 from cumulus_scheduler.backends.local.reservations import Reservations
 from cumulus_scheduler.jobs.attempts import AttemptFiles
+from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.timeline import read_timeline
 
 STORED = Path(__file__).with_name("scheduler")
@@ -80,3 +81,10 @@ def test_a_share_that_an_earlier_release_holds_is_respected(home, tmp_path):
         fcntl.flock(share, fcntl.LOCK_EX)
 
         assert [held.gpu_bytes for held in Reservations(tmp_path, home).read()] == [{"sim-0": 4 * GIB}]
+
+
+def test_a_command_that_was_stored_as_version_2_opens_whole():
+    job = JobFolder(STORED.with_name("job-2")).job()
+
+    assert (job.spec.command, job.spec.after) == (["python", "-m", "src.train"], ["0123abcd"])
+    assert (job.start_folder, job.import_folders, job.backend_options) == ("tools", ["."], {"partition": "gpu"})

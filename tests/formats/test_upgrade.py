@@ -187,3 +187,4 @@ def test_jobs_that_were_queued_and_requeued_start(request, upgrade, fixture, res
     assert (user.output(requeued).splitlines()[-1], user.output(queued)) == ("2 new", "1 new\n")
     assert json.loads((jobs / queued / "job.json").read_text())["spec"]["comment"] == "hi"
     user.run("print('a new job')")
+    user.finish(user.client.submit(command=["true"], cwd=user.folder).job_id)

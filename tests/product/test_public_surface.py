@@ -74,7 +74,11 @@ def surface():
 
 
 def test_nothing_that_was_promised_is_gone():
-    assert sorted(set(PINNED.read_text().splitlines()) - surface()) == []
+    present = surface()
+    # An argument may gain a default.
+    gone = [line for line in PINNED.read_text().splitlines() if not present & {line, f"{line[:-1]}=...)"}]
+
+    assert gone == []
 
 
 def test_whatever_is_new_has_been_pinned():
@@ -82,4 +86,4 @@ def test_whatever_is_new_has_been_pinned():
 
 
 if __name__ == "__main__":
-    print("\n".join(sorted(surface())))
+    print("\n".join(sorted(surface() | {*PINNED.read_text().splitlines()})))

@@ -21,7 +21,7 @@ class Elsewhere(LocalBackend):
 
     def enqueue(self, jobs):
         for job in jobs:
-            shutil.copytree(self._near.jobs / job.job_id, self._home.jobs / job.job_id)
+            shutil.copytree(self._near.jobs / job.job_id, self._home.jobs / job.job_id, symlinks=True)
         super().enqueue(jobs)
 
     def fetch(self, job_id, parts):

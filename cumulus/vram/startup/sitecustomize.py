@@ -1,6 +1,6 @@
 """Python imports this at start-up in every process of a job, since the scheduler puts its folder on PYTHONPATH.
 
-It waits for the script to import torch, and then sets the memory cap and the profiler up. It must stay this small.
+It waits for the job to import certain modules, and then lets Cumulus see to them. It must stay this small.
 """
 
 import importlib.machinery
@@ -10,15 +10,25 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+# By module: our module and its function, and what is lost if that fails.
+_HOOKS = {
+    "torch": ("cumulus.vram.guard", "guard_process", "cap or profile this process's GPU memory"),
+    "accelerate.commands.launch": (
+        "cumulus.integrations.accelerate",
+        "tell_launcher",
+        "tell Accelerate the job's nodes",
+    ),
+}
 
-class _AfterTorch:
+
+class _AfterImport:
     def __init__(self) -> None:
         self._searching = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name not in _HOOKS or self._searching:
             return None
         self._searching = True
         try:
@@ -29,16 +39,15 @@ class _AfterTorch:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_then_guard(module: ModuleType) -> None:
+        def execute_then_hook(module: ModuleType) -> None:
             execute(module)
+            ours, function, purpose = _HOOKS[name]
             try:
-                from cumulus.vram.guard import guard_process
-
-                guard_process()
+                getattr(importlib.import_module(ours), function)()
             except Exception as error:  # The script may have started another Python, which need not have Cumulus.
-                print(f"Cumulus cannot cap or profile this process's GPU memory: {error!r}", file=sys.stderr)
+                print(f"Cumulus cannot {purpose}: {error!r}", file=sys.stderr)
 
-        spec.loader.exec_module = execute_then_guard  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_then_hook  # type: ignore[method-assign]
         return spec
 
 
@@ -49,5 +58,5 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _AfterTorch())
+sys.meta_path.insert(0, _AfterImport())
 _run_the_one_that_this_hides()

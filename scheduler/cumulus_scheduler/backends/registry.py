@@ -50,7 +50,7 @@ def admit(given: JobOptions, backend: Backend) -> tuple[JobSpec, dict[str, Any]]
         _require(backend, "several nodes", "num_nodes", spec.num_nodes)
     if spec.service_port is not None:
         _require(backend, "services", "service_port", spec.service_port)
-    unset = vars(JobOptions(""))
+    unset = vars(JobOptions())
     if foreign := [
         name for name, value in vars(given).items() if value != unset[name] and name not in vars(spec) | own
     ]:

@@ -10,7 +10,7 @@ from cumulus_scheduler.cli.root import root_app
 
 COMMANDS = {
     "cumulus_predictor.commands": ("predict", "rehearse", "profile", "history", "train"),
-    "cumulus_scheduler.cli.submit": ("submit",),
+    "cumulus_scheduler.cli.submit": ("submit", "rerun"),
     "cumulus_scheduler.cli.inspection": ("jobs", "status", "logs", "tail", "wait", "results"),
     "cumulus_scheduler.cli.tunnel": ("tunnel",),
     "cumulus_scheduler.cli.control": ("cancel", "hold", "release", "priority"),

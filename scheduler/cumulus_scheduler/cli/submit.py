@@ -1,5 +1,7 @@
 """`cumulus submit`. Its flags are made from the fields of `JobOptions`."""
 
+import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, asdict, fields
@@ -14,19 +16,26 @@ from cumulus.errors import InputError
 from cumulus.text.console import JsonFlag, print_json, printable, with_flags
 from cumulus.units import format_size
 from cumulus_scheduler.backends.registry import JobOptions
-from cumulus_scheduler.cli.arguments import client
+from cumulus_scheduler.cli.arguments import JobId, client
 from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE
 
 if TYPE_CHECKING:
-    from cumulus_scheduler.client import DryRun
+    from cumulus_scheduler.client import DryRun, SubmittedJob
 
-FLAGS = {f"--{item.name.replace('_', '-')}": item for item in fields(JobOptions) if item.name not in ("script", "args")}
+FLAGS = {
+    f"--{item.name.replace('_', '-')}": item
+    for item in fields(JobOptions)
+    if item.name not in ("script", "command", "args")
+}
+_SWEPT_COMMA = re.compile(r",(?![^\[{]*[\]}])")
+"""Not one inside a list or a table, as in `layers=[1,2],[3,4]`."""
 
 app = typer.Typer()
 
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta["after_dashes"] = args[args.index("--") + 1 :] if "--" in args else []
         try:
             return super().parse_args(ctx, args)
         except Exception as error:  # Where click's own kinds are kept depends on typer's version.
@@ -39,24 +48,29 @@ class _Command(TyperCommand):
 
 
 def submit(
+    context: typer.Context,
     script: Annotated[str, typer.Argument(help="A Python script, or a YAML job file whose options flags override.")],
     args: Annotated[
-        list[str] | None, typer.Argument(metavar="-- SCRIPT_ARGUMENT", help="Passed to the script.")
+        list[str] | None,
+        typer.Argument(metavar="-- ARGUMENT", help="Passed to the script. Without one, the command to run."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the files, size and placement, and stop.")] = False,
     json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Queue a script. Its own arguments go after --. Flags that take a list or NAME=VALUE can be repeated.
+    """Queue a script, or the command after --. Flags that take a list or NAME=VALUE can be repeated.
 
     \b
     cumulus submit train.py --priority 7 -- --epochs 3
+    cumulus submit --gpu-count 2 -- torchrun train.py
     cumulus submit train.py --rehearse -- --batch-size 8
     cumulus submit train.py --model-architecture base_model=gpt2 --training-config batch_size=8
     cumulus submit job.yaml --sweep=--lr=0.001,0.0003 --max-concurrent 2
     """
     options: dict[str, Any] = {"script": script}
-    if script.lower().endswith((".yaml", ".yml")):
+    if [script, *(args or [])] == context.meta["after_dashes"] and not _is_script(script):
+        options, args = {"command": context.meta["after_dashes"]}, None
+    elif script.lower().endswith((".yaml", ".yml")):
         from cumulus_scheduler.submit.job_file import read_job_file
 
         options = {"script": None, **read_job_file(Path(script))}
@@ -74,7 +88,18 @@ def submit(
         plan = client().dry_run(**options)
         print_json(asdict(plan)) if json else _print_plan(plan)
         return
-    job = client().submit(**options)
+    _print_queued(client().submit(**options), json)
+
+
+def _is_script(word: str) -> bool:
+    """Or a job file. Either may stand after the dashes too."""
+    from cumulus_scheduler.submit.program import SHELL_SUFFIXES
+
+    is_plain_file = os.path.isfile(word) and not os.access(word, os.X_OK)  # noqa: PTH113
+    return word.lower().endswith((".py", ".yaml", ".yml")) or (is_plain_file and not word.endswith(SHELL_SUFFIXES))
+
+
+def _print_queued(job: "SubmittedJob", json: bool) -> None:
     if json:
         print_json(asdict(job))
         return
@@ -100,7 +125,7 @@ def _pairs(option: str, texts: list[str]) -> Iterator[tuple[str, str | list[str]
         if not equals:
             shown = f"{text[:3]}..." if option == "env" else text  # It may be a secret that lacks its name.
             raise InputError(option, shown, "has no value", "Write NAME=VALUE.")
-        yield name, value.split(",") if option == "sweep" else value
+        yield name, _SWEPT_COMMA.split(value) if option == "sweep" else value
 
 
 def _print_plan(plan: "DryRun") -> None:
@@ -129,3 +154,9 @@ def _option(flag: str, item: "Field[Any]") -> Any:
 
 
 app.command(cls=_Command)(with_flags(submit, {item.name: _option(flag, item) for flag, item in FLAGS.items()}))
+
+
+@app.command()
+def rerun(job_id: JobId, json: JsonFlag = False) -> None:
+    """Queue a job again from its start, with the code, options and variables that it had."""
+    _print_queued(client().rerun(job_id), json)

@@ -62,8 +62,18 @@ def is_secret(path: Path, size_bytes: int) -> bool:
     return size_bytes <= _LARGEST_KEY_BYTES and path.suffix != ".py" and bool(_PRIVATE_KEY.search(path.read_bytes()))
 
 
-def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """The files under `folder`, through links, without caches, repositories, environments and Cumulus's home."""
+def is_clutter(path: Path) -> bool:
+    """A cache, a repository's own files, an environment or Cumulus's home."""
+    if _CLUTTER.fullmatch(path.name):
+        return True
+    is_environment = any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
+    return is_environment or (os.path.isdir(path) and path.resolve() == Home.locate().root.resolve())  # noqa: PTH112
+
+
+def walk(
+    folder: Path, above: frozenset[str] = frozenset(), *, skip: Callable[[Path], bool] | None = None
+) -> Iterator[Path]:
+    """The files under `folder`, through links, without clutter."""
     real = os.path.realpath(folder)
     above = above or frozenset([os.path.realpath(Home.locate().root)])
     if real in above:
@@ -75,9 +85,9 @@ def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
     if any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
         return
     for entry in entries:
-        if _CLUTTER.fullmatch(entry.name):
+        if _CLUTTER.fullmatch(entry.name) or (skip and skip(Path(entry))):
             continue
         if os.path.isdir(entry):  # noqa: PTH112 - unlike the entry's own method, this is False for a loop of links
-            yield from walk(Path(entry), above | {real})
+            yield from walk(Path(entry), above | {real}, skip=skip)
         else:
             yield Path(entry)

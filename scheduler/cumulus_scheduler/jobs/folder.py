@@ -10,14 +10,14 @@ from cumulus.storage.files import read_as, write_record
 from cumulus.storage.home import Home
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import EventLog
-from cumulus_scheduler.jobs.job import Job
+from cumulus_scheduler.jobs.job import FORMAT_VERSION, Job
 
 T = TypeVar("T")
 Part = Literal["events", "logs", "artifacts", "work"]
 """What grows in a job's folder while it runs."""
 
 PARTS: tuple[Part, ...] = ("events", "logs", "artifacts", "work")
-FORMAT_VERSION = 1
+_ENVIRONMENT_VERSION = 1
 FOLDER_DAMAGE = (CumulusError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
 """These come of one job's folder and do not pass, as a full disk does. They must not hold up the other jobs."""
 _JOB_ID = re.compile(r"[0-9a-f]{8}(_\d{1,5})?")
@@ -58,7 +58,7 @@ class JobFolder(RunFolder):
 
     @property
     def work(self) -> Path:
-        """The script's working folder: a copy of the code at first, and kept across attempts."""
+        """A copy of the code at first, in which the job runs, and kept across attempts."""
         return self.path / "work"
 
     def log(self, rank: int = 0) -> Path:
@@ -68,17 +68,17 @@ class JobFolder(RunFolder):
         return EventLog(self, attempt=attempt, writer=writer, strict=strict)
 
     def save(self, job: Job, environment: Mapping[str, str]) -> None:
-        write_record(self.path / "environment.json", {"variables": dict(environment)}, FORMAT_VERSION)
-        write_record(self.path / "job.json", job.to_record(), FORMAT_VERSION)
+        write_record(self.path / "environment.json", {"variables": dict(environment)}, _ENVIRONMENT_VERSION)
+        write_record(self.path / "job.json", *job.to_record())
 
     def job(self) -> Job:
-        return self._read("job.json", Job.from_record)
+        return self._read("job.json", Job.from_record, FORMAT_VERSION)
 
     def environment(self) -> dict[str, str]:
         """The submitter's variables, with `env` on top. This file is the one that holds the job's secrets."""
-        return self._read("environment.json", lambda variables: dict(variables))
+        return self._read("environment.json", lambda variables: dict(variables), _ENVIRONMENT_VERSION)
 
-    def _read(self, name: str, build: Callable[..., T]) -> T:
-        if (record := read_as(build, self.path / name, FORMAT_VERSION)) is None:
+    def _read(self, name: str, build: Callable[..., T], version: int) -> T:
+        if (record := read_as(build, self.path / name, version)) is None:
             raise CumulusError(f"{self.path / name} is missing. Submit the job again.")
         return record

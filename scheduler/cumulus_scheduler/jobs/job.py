@@ -7,6 +7,8 @@ from typing import Any
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.placement.records import Request
 
+FORMAT_VERSION = 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -15,9 +17,13 @@ class Job:
     job_id: str
     name: str
     spec: JobSpec
-    """With `script` relative to the code snapshot, `requirements` complete, and `env` emptied."""
+    """With `requirements` complete, and `env` emptied."""
     backend_options: dict[str, Any] = field(default_factory=dict)
     """Those of its options that only the backend understands."""
+    start_folder: str = "."
+    """Where in the snapshot it runs. `script` is relative to this."""
+    import_folders: list[str] = field(default_factory=list)
+    """Those of the snapshot that go on PYTHONPATH."""
     submitted_at: float
     python: str
     fingerprint: str
@@ -40,12 +46,16 @@ class Job:
     def storage_url(self) -> str | None:
         return self.spec.storage and f"{self.spec.storage.rstrip('/')}/{self.job_id}"
 
-    def to_record(self) -> dict[str, Any]:
-        """Its options are stored as they were given: side by side."""
+    def to_record(self) -> tuple[dict[str, Any], int]:
+        """With its format version, which is the oldest that can hold it. Options are stored side by side."""
         record = {**vars(self), "request": asdict(self.request)}
-        record["spec"] = {**vars(self.spec), **record.pop("backend_options")}
-        del record["spec"]["rehearse"]  # It has done its work, and a daemon of an earlier release could not read it.
-        return record
+        record["spec"] = spec = {**vars(self.spec), **record.pop("backend_options")}
+        for name in ("rehearse", "project", "cwd", "data"):  # These have done their work.
+            del spec[name]
+        if self.spec.command or self.spec.after or self.start_folder != "." or self.import_folders:
+            return record, FORMAT_VERSION
+        del spec["command"], spec["after"], record["start_folder"], record["import_folders"]
+        return record, 1
 
     @classmethod
     def from_record(cls, spec: dict[str, Any], request: dict[str, Any], **others: Any) -> "Job":

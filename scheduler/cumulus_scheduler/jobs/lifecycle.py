@@ -4,7 +4,7 @@ pending -> running -> succeeded | failed | cancelled
    ^----------'  evicted, lost, out of memory, or to be retried
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -112,6 +112,17 @@ def after_attempt(job: Job, state: S, exits: Sequence[Exit], largest_gpu_bytes: 
         stop=None,
     )
     return Transition(after, ((status, message), ("pending", "requeued")) if is_eviction else ((status, message),))
+
+
+def after_others(state: S, statuses: Mapping[str, str | None], now: float) -> Transition[S] | None:
+    """For a job that waits for those, of which None has been deleted. None once it need wait no more."""
+    for job_id, status in statuses.items():
+        if status not in ("pending", "running", "succeeded"):
+            return ended(state, "cancelled", f"job {job_id}, which it came after, is {status or 'gone'}", now)
+    if not (awaited := [job_id for job_id, status in statuses.items() if status != "succeeded"]):
+        return None
+    more = f" and {len(awaited) - 1} more" if len(awaited) > 1 else ""
+    return Transition(state if state.held else replace(state, reason=f"Waits for job {awaited[0]}{more} to succeed."))
 
 
 def after_damage(state: S, message: str, now: float) -> Transition[S]:

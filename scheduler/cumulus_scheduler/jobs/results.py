@@ -39,15 +39,23 @@ class Results:
 
 
 def result_files(folder: JobFolder) -> dict[str, Path]:
-    written = {name: path for name, path in _walk(folder.work) if not _is_same(path, folder.code / name)}
+    start = f"{folder.job().start_folder}/"
+    changed = [(name, path) for name, path in _walk(folder.work) if not _is_same(path, folder.code / name)]
+    written = {name.removeprefix(start): path for name, path in changed}
+    if len(written) < len(changed):  # A name stands both in the working folder and in the project's root.
+        written = dict(changed)
     return {**{f"artifacts/{name}": path for name, path in _walk(folder.artifacts)}, **written}
 
 
 def result_path(folder: JobFolder, file: "str | os.PathLike[str]") -> Path:
-    """A file or folder in the working folder, or else among the artifacts."""
+    """A file or folder in the working folder, the project's root or the script's folder, or among the artifacts."""
     name = os.fspath(file)
+    job = folder.job()
+    start = folder.work / job.start_folder
     for root, relative in [
+        (start, name),
         (folder.work, name),
+        (start / Path(job.spec.script or "").parent, name),
         (folder.artifacts, name),
         (folder.artifacts, name.removeprefix("artifacts/")),
     ]:

@@ -28,7 +28,9 @@ def read_job_file(path: Path) -> dict[str, Any]:
         elif name in lists and name != "args" and isinstance(value, str):
             value = [value]
         options[name] = value
-    for name in ("script", "requirements_file", "storage"):
+    if options.get("command") or options.get("data"):
+        options.setdefault("cwd", ".")
+    for name in ("script", "requirements_file", "storage", "project", "cwd"):
         if isinstance(value := options.get(name), str) and "://" not in value:
             options[name] = str(path.parent.absolute() / expand_home(value))
     return options

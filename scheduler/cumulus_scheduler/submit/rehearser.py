@@ -27,9 +27,12 @@ from cumulus_predictor.rehearsal.result import restored
 from cumulus_predictor.repeats import was_measured
 from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.environments.requirements import ensure_environment, is_satisfied
+from cumulus_scheduler.jobs.attempts import Launch
 from cumulus_scheduler.jobs.settings import SharedSettings
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.submit.bundling.code import Bundle
+from cumulus_scheduler.submit.program import name_of
+from cumulus_scheduler.supervision.commands import launcher_variables, search_paths
 
 FORMAT_VERSION = 1
 MOST_REHEARSALS = 20
@@ -40,6 +43,7 @@ _OF_THE_TERMINAL = re.compile(r"_|(OLD)?PWD|SHLVL|DISPLAY|WINDOW(ID)?|TERM|(TERM
 # As on a node, an environment that the lines activate brings its own Python.
 _AFTER_SETUP = """set -e; cumulus_venv=$VIRTUAL_ENV cumulus_conda=$CONDA_PREFIX cumulus_words=("$@"); set --
 {lines}
+[[ ${{cumulus_words[0]}} == */python* ]] || exec "${{cumulus_words[@]}}"
 [[ -z $CONDA_PREFIX || $CONDA_PREFIX == "$cumulus_conda" ]] || cumulus_words[0]=$CONDA_PREFIX/bin/python
 [[ -z $VIRTUAL_ENV || $VIRTUAL_ENV == "$cumulus_venv" ]] || cumulus_words[0]=$VIRTUAL_ENV/bin/python
 exec "${{cumulus_words[@]}}"
@@ -96,18 +100,24 @@ class Rehearser:
         if (count := self._count) >= MOST_REHEARSALS:
             raise CumulusError(f"one submission rehearses at most {MOST_REHEARSALS} different tasks")
         self._count = count + 1
-        logger.warning("Rehearsing %s on a stand-in GPU.", printable(task.script))
+        logger.warning("Rehearsing %s on a stand-in GPU.", printable(task.script or name_of(task)))
         with tempfile.TemporaryDirectory(prefix="cumulus-job-") as name:
             folder = RunFolder(Path(name))
             self._bundle.copy_to(folder.path / "work")
             folder.artifacts.mkdir()
             attempt = Attempt(folder=folder, number=1, checkpoint_url=str(folder.checkpoints))
+            # A launcher starts the ranks of all nodes here, as if they were one.
+            count = task.total_gpus if task.starts_own_ranks else task.gpu_count
+            ranks = launcher_variables(count, Launch(attempt=1)) if task.starts_own_ranks else _first_rank(task)
+            variables = {**task.env, **attempt.to_environment(), **ranks, "CUMULUS_TASK_INDEX": "0"}
+            imports = [folder.path / "work" / name for name in self._bundle.import_folders]
+            variables |= search_paths(task, self._python(task), imports, {**os.environ, **variables})
             return rehearse(
-                [f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(task.gpu_count)))}", *command],
+                [f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(count)))}", *command],
                 gpu=gpu and gpu.name,
-                gpu_count=task.gpu_count,
-                cwd=folder.path / "work",
-                env={**task.env, **attempt.to_environment(), **_first_rank(task), "CUMULUS_TASK_INDEX": "0"},
+                gpu_count=count,
+                cwd=folder.path / "work" / self._bundle.start,
+                env=variables,
                 time_limit=self._settings.rehearsal_time_limit,
                 home=self._home,
             )
@@ -122,10 +132,12 @@ class Rehearser:
         alike = {gpu for gpu in self._present if any(gpu.capability == other.capability for other in named)}
         return alike or named or self._present
 
-    def _command(self, task: JobSpec) -> list[str]:
+    def _python(self, task: JobSpec) -> str:
         lines = task.requirements
-        python = sys.executable if is_satisfied(lines) else str(ensure_environment(lines, self._home.cache))
-        words = [python, f"./{task.script}", *task.args]
+        return sys.executable if is_satisfied(lines) else str(ensure_environment(lines, self._home.cache))
+
+    def _command(self, task: JobSpec) -> list[str]:
+        words = task.argv(self._python(task))
         return ["bash", "-c", _AFTER_SETUP.format(lines=self._setup), "setup", *words] if self._setup else words
 
 

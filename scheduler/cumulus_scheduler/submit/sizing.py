@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import cumulus_predictor
 from cumulus.storage.home import Home
 from cumulus.units import GIB, format_size
+from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.placement.records import Request
 
@@ -27,7 +28,7 @@ def fingerprint(spec: JobSpec, code_digest: str) -> str:
     """Equal for submissions that can be expected to use the same memory."""
     hints = [spec.workload_type, spec.model_architecture, spec.training_config]
     software = [code_digest, spec.requirements, spec.worker_image]
-    parts = [software, str(spec.script), spec.args, spec.env, spec.total_gpus, hints]
+    parts = [software, spec.command or str(spec.script), spec.args, spec.env, spec.total_gpus, hints]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -71,3 +72,11 @@ def size_job(spec: JobSpec, fingerprint: str, home: Home, rehearser: "Rehearser 
         num_nodes=spec.num_nodes,
     )
     return Sizing(request, explanation, best.to_dict() if best else None, workload.to_dict() if workload else None)
+
+
+def resized(job: Job, home: Home) -> Job:
+    """With what its earlier runs have measured since."""
+    if job.spec.vram_gb is not None or not cumulus_predictor.estimate_repeat(job.fingerprint, home=home):
+        return job
+    sizing = size_job(job.spec, job.fingerprint, home)
+    return replace(job, request=sizing.request, sizing=sizing.explanation, estimate=sizing.estimate)

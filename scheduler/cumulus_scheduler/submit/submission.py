@@ -1,6 +1,7 @@
 """From a spec to job folders: everything that can be refused is, before anything is written."""
 
 import os
+import shlex
 import shutil
 import sys
 import time
@@ -23,12 +24,13 @@ from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.registry import JobOptions, admit
 from cumulus_scheduler.environments.images import choose_runtime, resolve_mounts
 from cumulus_scheduler.environments.requirements import read_requirements
-from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.folder import JobFolder, UnknownJobError
 from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.settings import SharedSettings
-from cumulus_scheduler.jobs.spec import CONTROL_CHARACTER
-from cumulus_scheduler.submit.bundling.code import Bundle, collect, find_script
-from cumulus_scheduler.submit.sizing import Sizing, fingerprint, size_job
+from cumulus_scheduler.jobs.spec import CONTROL_CHARACTER, swept_variables
+from cumulus_scheduler.submit.bundling.code import Bundle, stored_bundle
+from cumulus_scheduler.submit.program import check_program, name_of, take_along
+from cumulus_scheduler.submit.sizing import Sizing, fingerprint, resized, size_job
 
 _WRITERS = 32
 
@@ -41,37 +43,35 @@ class Submission:
     jobs: list[Job]
     bundle: Bundle
     env: dict[str, str]
+    inherited: dict[str, str]
 
     @classmethod
     def prepare(cls, options: JobOptions, home: Home, settings: SharedSettings, backend: Backend) -> "Submission":
         spec, backend_options = admit(options, backend)
-        script = find_script(spec.script)
         runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
-        bundle = collect(
-            script,
-            include=spec.include_patterns,
-            exclude=spec.exclude_patterns,
-            args=[*spec.args, *(value for values in spec.sweep.values() for value in values)],
-            limit_bytes=parse_size("code_size_limit", settings.code_size_limit),
-        )
+        spec, bundle = take_along(spec, parse_size("code_size_limit", settings.code_size_limit))
+        setup = backend.setup_lines(backend_options)
+        beside = (bundle.root / bundle.start / (bundle.script or "command")).parent
         spec = replace(
             spec,
-            script=str(bundle.script),
-            requirements=read_requirements(spec.requirements, _find_requirements(spec.requirements_file, script)),
+            after=_unfinished(spec.after, home, backend),
+            requirements=read_requirements(spec.requirements, _find_requirements(spec.requirements_file, beside)),
             requirements_file=None,
             worker_image=image,
-            mounts=resolve_mounts(spec.mounts),
+            mounts=resolve_mounts([*(spec.data if image else ()), *spec.mounts]),
             storage=_storage_url(spec.storage or settings.storage),
             model_architecture=_plain(spec.model_architecture),
             training_config=_plain(spec.training_config),
         )
-        name = spec.name or CONTROL_CHARACTER.sub("?", script.stem)
+        if spec.command and not (image or setup or spec.requirements):
+            check_program(spec, bundle)
+        name = spec.name or CONTROL_CHARACTER.sub("?", name_of(spec))
         job_id, code_digest, now = uuid.uuid4().hex[:8], bundle.digest(), time.time()
         rehearser = None
         if (settings.rehearse if spec.rehearse is None else spec.rehearse) and spec.gpu_count and spec.vram_gb is None:
             from cumulus_scheduler.submit.rehearser import Rehearser
 
-            rehearser = Rehearser(bundle, home, settings, backend, backend.setup_lines(backend_options))
+            rehearser = Rehearser(bundle, home, settings, backend, setup)
         sizings: dict[str, Sizing] = {}
         jobs = []
         for index, (task, point) in enumerate(spec.tasks()):
@@ -82,6 +82,8 @@ class Submission:
                 name=f"{name}[{index}]" if spec.is_array else name,
                 spec=replace(task, env={}),
                 backend_options=backend_options,
+                start_folder=str(bundle.start),
+                import_folders=list(bundle.import_folders),
                 submitted_at=now,
                 python=sys.executable,
                 fingerprint=key,
@@ -100,14 +102,32 @@ class Submission:
             )
             jobs.append(job)
         backend.check(jobs)
-        return cls(job_id, jobs, bundle, spec.env)
+        return cls(job_id, jobs, bundle, spec.env, outside_job())
+
+    @classmethod
+    def repeating(cls, folders: list[JobFolder], home: Home, backend: Backend) -> "Submission":
+        """Those jobs again from their start, with the code, the options and the variables that they had."""
+        job_id, now, is_array, jobs = uuid.uuid4().hex[:8], time.time(), len(folders) > 1, []
+        for index, earlier in enumerate(folder.job() for folder in folders):
+            job = replace(
+                earlier,
+                job_id=f"{job_id}_{index}" if is_array else job_id,
+                array_id=job_id if is_array else None,
+                spec=replace(earlier.spec, after=[]),
+                submitted_at=now,
+            )
+            jobs.append(resized(job, home))
+        backend.check(jobs)
+        environment = folders[0].environment()
+        given = {name: environment[name] for name in jobs[0].env_names if name not in jobs[0].sweep_point}
+        return cls(job_id, jobs, stored_bundle(folders[0].code), given, environment)
 
     @contextmanager
     def written(self, home: Home) -> Iterator[None]:
         """Write the job folders. They are removed again if the block, which queues them, fails."""
         folders = [JobFolder.of(home.create(), job.job_id) for job in self.jobs]
         folders[0].path.mkdir(mode=0o700, parents=True)
-        inherited = {**outside_job(), "CUMULUS_HOME": str(home.root)}
+        inherited = {**self.inherited, "CUMULUS_HOME": str(home.root)}
         try:
             folders[0].submitting.touch()
             self.bundle.copy_to(folders[0].code)
@@ -124,8 +144,7 @@ class Submission:
 
     def _write(self, inherited: dict[str, str], job: Job, folder: JobFolder) -> None:
         folder.path.mkdir(mode=0o700, exist_ok=True)
-        swept = {name: value for name, value in job.sweep_point.items() if not name.startswith("-")}
-        environment = {**inherited, **self.env, **swept}
+        environment = {**inherited, **self.env, **swept_variables(job.sweep_point)}
         folder.save(job, environment)
         destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
         destination.save_once(folder)
@@ -138,11 +157,14 @@ class Submission:
         for group in ("model_architecture", "training_config"):
             chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
         params = {f"job.{name}": value for name, value in chosen.items()}
-        params.update({f"sweep.{name.lstrip('-')}": value for name, value in job.sweep_point.items()})
+        params.update({f"sweep.{name.strip('-+=')}": value for name, value in job.sweep_point.items()})
         if self.env:
             params["job.env_names"] = ", ".join(sorted(self.env))
         events.params({name: destination.redact(str(value)) for name, value in params.items()})
-        tags = {"cumulus.sizing": job.sizing, "mlflow.source.name": str(job.spec.script)}
+        tags = {
+            "cumulus.sizing": job.sizing,
+            "mlflow.source.name": destination.redact(str(job.spec.script or shlex.join(job.spec.command))),
+        }
         if job.simulated:
             tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
         if job.array_id:
@@ -156,11 +178,26 @@ class Submission:
         events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
 
 
-def _find_requirements(file: str | Path | None, script: Path) -> Path | None:
+def _unfinished(job_ids: list[str], home: Home, backend: Backend) -> list[str]:
+    """The jobs and tasks among these that have yet to succeed."""
+    awaited = []
+    for job_id in job_ids:
+        if not (reports := backend.reports(JobFolder.of(home, job_id).run_id)):
+            raise UnknownJobError.of(job_id)
+        for report in reports:
+            if report.status in ("failed", "cancelled"):
+                raise InputError(
+                    "after", report.job_id, f"has ended as {report.status}", "Rerun it, and name the new job."
+                )
+            awaited += [] if report.status.is_final else [report.job_id]
+    return list(dict.fromkeys(awaited))
+
+
+def _find_requirements(file: str | Path | None, folder: Path) -> Path | None:
     """Beside the script, as with all of a job's paths, or else where the user is."""
     if file is None:
         return None
-    beside = script.parent / expand_home(file)
+    beside = folder / expand_home(file)
     return beside if beside.exists() else expand_home(file).absolute()
 
 

@@ -1,18 +1,22 @@
 """The command line and the variables of each rank."""
 
+import math
 import os
 import socket
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from cumulus.runs.attempt import Attempt
+from cumulus.storage.home import Home
 from cumulus.vram import STARTUP_FOLDER
 from cumulus_scheduler.jobs.attempts import Launch
 from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.job import Job
+from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.supervision.devices import DEVICE_ORDER, UncertainGpuError, as_numbers
 
 # A job submitted from inside a distributed run must not take itself for one of that run's ranks.
@@ -24,6 +28,12 @@ class Command:
     argv: list[str]
     environment: dict[str, str]
     rank: int = 0
+    interpreter: str | None = None
+    """The job's Python, where that may not be the first word."""
+
+    @property
+    def python(self) -> str:
+        return self.interpreter or self.argv[0]
 
 
 def attempt_of(folder: JobFolder, job: Job, launch: Launch) -> Attempt:
@@ -46,7 +56,7 @@ def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, st
     environment = {
         name: value
         for name, value in folder.environment().items()
-        if name not in _RANK_VARIABLES and not name.startswith("TORCHELASTIC_")
+        if name not in _RANK_VARIABLES and not name.startswith(("TORCHELASTIC_", "PET_"))
     }
     environment.setdefault("PYTHONUNBUFFERED", "1")
     attempt = attempt_of(folder, job, launch)
@@ -55,8 +65,8 @@ def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, st
         CUMULUS_TASK_INDEX=str(job.task_index),
         CUMULUS_GPUS=",".join(launch.gpu_ids),
         CUDA_VISIBLE_DEVICES="" if job.simulated else ",".join(_visible_devices(attempt, launch, environment)),
-        PWD=str(folder.work),
-        PYTHONPATH=os.pathsep.join(filter(None, [str(STARTUP_FOLDER), environment.get("PYTHONPATH")])),
+        PWD=str(folder.work / job.start_folder),
+        PYTHONPATH=_joined(STARTUP_FOLDER, environment.get("PYTHONPATH")),
     )
     if environment["CUDA_VISIBLE_DEVICES"]:
         environment["CUDA_DEVICE_ORDER"] = DEVICE_ORDER
@@ -78,12 +88,46 @@ def _visible_devices(attempt: Attempt, launch: Launch, environment: Mapping[str,
     return launch.gpu_ids
 
 
-def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, str]) -> list[Command]:
-    # "./" keeps a script whose name starts with a dash from being read as an option.
-    argv = [python, f"./{job.spec.script}", *job.spec.args]
+def search_paths(spec: JobSpec, python: str, imports: Sequence[Path], environment: Mapping[str, str]) -> dict[str, str]:
+    """So that whatever a job starts finds the snapshot's modules, and the programs and packages of the job's Python."""
+    prefix, paths = Path(python).parent.parent, {}
+    # A console script of the submitter's names the submitter's Python, which lacks the job's requirements.
+    is_layered = spec.command and prefix.resolve().is_relative_to(Home.locate().cache.resolve())
+    if folders := [*imports, *(prefix.glob("lib/*/site-packages") if is_layered else ())]:
+        entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+        first = entries[:1] if entries[0] == str(STARTUP_FOLDER) else []
+        paths["PYTHONPATH"] = _joined(*first, *folders, *entries[len(first) :])
+    if spec.command and not spec.worker_image:
+        paths["PATH"] = _joined(Path(python).parent, Path(sys.executable).parent, *os.get_exec_path(environment))
+    return paths
+
+
+def launcher_variables(gpu_count: int, launch: Launch) -> dict[str, str]:
+    """What a command needs to start its own ranks. torchrun takes the defaults of its flags from PET_*."""
+    meeting = {
+        "MASTER_ADDR": launch.master_address,
+        "MASTER_PORT": str(launch.master_port or free_port()),
+        "NODE_RANK": str(launch.node_rank),
+    }
+    shape = {"NNODES": str(launch.num_nodes), "NPROC_PER_NODE": str(max(1, gpu_count))}
+    return {**meeting, **{f"PET_{name}": value for name, value in (meeting | shape).items()}}
+
+
+def rank_commands(
+    folder: JobFolder, job: Job, launch: Launch, python: str, environment: dict[str, str]
+) -> list[Command]:
+    argv, imports = job.spec.argv(python), [folder.work / name for name in job.import_folders]
+    environment = environment | search_paths(job.spec, python, imports, environment)
+    if job.spec.command:
+        told = launcher_variables(job.spec.gpu_count, launch) if job.spec.starts_own_ranks else {}
+        if not told and job.spec.total_gpus <= 1 and launch.num_nodes == 1:
+            told = {"PET_MASTER_PORT": str(free_port())}  # A Python program may run a launcher all the same.
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(job.grace_seconds)), **environment, **told}
+    if job.spec.starts_own_ranks:
+        return [Command(argv, environment, launch.node_rank, python)]
     count = job.spec.ranks_per_node
     if count * launch.num_nodes == 1:
-        return [Command(argv, environment)]
+        return [Command(argv, environment, 0, python)]
     shared = {
         "OMP_NUM_THREADS": "1",
         **environment,
@@ -98,9 +142,13 @@ def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, 
     }
     first = launch.node_rank * count
     return [
-        Command(argv, {**shared, "RANK": str(first + local), "LOCAL_RANK": str(local)}, first + local)
+        Command(argv, {**shared, "RANK": str(first + local), "LOCAL_RANK": str(local)}, first + local, python)
         for local in range(count)
     ]
+
+
+def _joined(*entries: Path | str | None) -> str:
+    return os.pathsep.join(dict.fromkeys(str(entry) for entry in entries if entry))
 
 
 def mps_folder(environment: Mapping[str, str]) -> Path:

@@ -15,6 +15,7 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -37,7 +38,7 @@ _PATIENCE_SECONDS = 60
 
 # The rest of the submitter's variables describe the host, such as its PATH, and would mislead programs in the image.
 _PASSED_ON = re.compile(
-    r"(AWS|AZURE|CUMULUS|FSSPEC|GLOO|MLFLOW|NCCL|PYTORCH|SLURM|TORCH|TORCHELASTIC|WANDB)_\w+"
+    r"(AWS|AZURE|CUMULUS|FSSPEC|GLOO|MLFLOW|NCCL|PET|PYTORCH|SLURM|TORCH|TORCHELASTIC|WANDB)_\w+"
     r"|CUDA_(DEVICE_ORDER|MPS_\w+|VISIBLE_DEVICES)|TP_SOCKET_IFNAME"
     r"|HF_(TOKEN|ENDPOINT)|PIP_(EXTRA_)?INDEX_URL|(?i:(https?|no)_proxy)|INSIDE_CUMULUS_JOB|PYTHONUNBUFFERED|TZ|USER"
     r"|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|OMP_NUM_THREADS",
@@ -49,7 +50,7 @@ class Worker:
     """The host, where a command runs as it is. Enter it around all of an attempt's commands."""
 
     def __init__(self, job: Job) -> None:
-        self.python = job.python
+        self.python, self._is_wrapped = job.python, bool(job.spec.command or job.spec.worker_image)
         self.cache = Home.locate().cache
 
     def __enter__(self) -> None:
@@ -61,10 +62,10 @@ class Worker:
     def wrap(self, command: Command, folder: Path) -> Command:
         """What to start, so that `command` runs in `folder`."""
         # The programs that its requirements install lie beside its Python.
-        programs, search_path = str(Path(command.argv[0]).parent), os.get_exec_path(command.environment)
+        programs, search_path = str(Path(command.python).parent), os.get_exec_path(command.environment)
         if programs not in search_path:
             search_path.insert(0, programs)
-        return Command(command.argv, {**command.environment, "PATH": os.pathsep.join(search_path)}, command.rank)
+        return replace(command, environment={**command.environment, "PATH": os.pathsep.join(search_path)})
 
     def installer(self, requirements: list[str], result: Path) -> list[str]:
         """The command that writes to `result` the path of a Python which has them."""
@@ -72,11 +73,15 @@ class Worker:
         return [self.python, "-m", module, str(self.cache), str(result), "--", *requirements]
 
     def status(self, code: int) -> int:
-        """The command's own exit status, negative for a signal, from that of what was started."""
-        return code
+        """The command's own exit status, negative for a signal. A shell or a runtime reports one as 128 more."""
+        return 128 - code if self._is_wrapped and code - 128 in signal.valid_signals() else code
 
     def processes(self) -> list[psutil.Process]:
         return descendants()
+
+    def first_processes(self, started: list[int]) -> list[int]:
+        """The ids of the commands themselves, from those of what was started."""
+        return started
 
 
 class ContainerWorker(Worker):
@@ -117,21 +122,28 @@ class ContainerWorker(Worker):
             argv = [self._runtime, "run", *self._engine_flags(), *options, self._image, str(script)]
         return Command(argv, self._for_runtime(command.environment), command.rank)
 
-    def status(self, code: int) -> int:
-        return 128 - code if code - 128 in signal.valid_signals() else code
-
     def processes(self) -> list[psutil.Process]:
         """Docker's are its engine's children, not ours."""
         found = set(descendants())
-        for pid_file in self._files.glob("container-*.pid"):
-            with suppress(ValueError, psutil.Error):
-                first = psutil.Process(int(pid_file.read_text()))
-                found.update([first, *descendants(first.pid)])
+        for pid in self.first_processes([]):
+            with suppress(psutil.Error):
+                found.update([psutil.Process(pid), *descendants(pid)])
         return list(found)
+
+    def first_processes(self, started: list[int]) -> list[int]:
+        pids = []
+        for pid_file in self._files.glob("container-*.pid"):
+            with suppress(ValueError):
+                pids.append(int(pid_file.read_text()))
+        return pids
 
     def _script_lines(self, command: Command, folder: Path, pid_file: Path) -> Iterator[str]:
         given, named = command.environment, self._job.env_names
         variables = {name: value for name, value in given.items() if name in named or _PASSED_ON.fullmatch(name)}
+        entries = given.get("PYTHONPATH", "").split(os.pathsep)
+        shared = [entry for entry in entries if entry.startswith((str(self._folder.work), str(self.cache)))]
+        if shared and "PYTHONPATH" not in named:
+            yield f'export PYTHONPATH={shlex.quote(":".join(shared))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
         if self._gpu_ids and self._runtime not in APPTAINERS:
             del variables["CUDA_VISIBLE_DEVICES"]  # It is shown only its own GPUs, under new numbers.
         variables.pop("CUMULUS_HOME", None)
@@ -141,7 +153,7 @@ class ContainerWorker(Worker):
         defaults = {"HOME": str(self.cache / "home"), "USER": "cumulus"}
         variables = {**defaults, **variables, "CUMULUS_ARTIFACTS": "/artifacts"}
         startup = f"{_OURS}/{STARTUP_FOLDER.relative_to(_package_folder('cumulus').parent)}"
-        python, *arguments = command.argv
+        python, (program, *arguments) = command.python, command.argv
 
         yield f"echo $$ > {shlex.quote(str(pid_file))}"
         yield f"cd {shlex.quote(str(folder))} || exit"
@@ -156,7 +168,8 @@ class ContainerWorker(Worker):
         # Checkpoints need fsspec. The host's is lent only to an image without one, whose s3fs it might not suit.
         lacks_fsspec = "import importlib.util, sys; sys.exit(importlib.util.find_spec('fsspec') is not None)"
         yield f'"$1" -c {shlex.quote(lacks_fsspec)} && PYTHONPATH="$PYTHONPATH:{_SPARE}"'
-        yield f'exec "$1" {shlex.join(arguments)}\n'
+        first = '"$1"' if program == python else shlex.quote(program)
+        yield f"exec {first} {shlex.join(arguments)}\n"
 
     def _mounts(self, environment: dict[str, str]) -> Iterator[list[str]]:
         from cumulus_scheduler.environments.venvs import local_paths

@@ -31,7 +31,7 @@ def stop_descendants(deadline: float) -> None:
     for process in descendants():
         with suppress(psutil.Error):
             process.terminate()
-    while time.monotonic() < deadline and any(map(_is_alive, descendants())):
+    while time.monotonic() < deadline and any(map(is_alive, descendants())):
         time.sleep(0.05)
 
 
@@ -57,14 +57,14 @@ def kill_strays(folder: JobFolder, attempt: int) -> bool:
 
 def _kill(processes: list[psutil.Process]) -> bool:
     any_alive = False
-    for process in filter(_is_alive, processes):
+    for process in filter(is_alive, processes):
         with suppress(psutil.Error):
             process.kill()
             any_alive = True
     return any_alive
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         # A process shows as a zombie as soon as its first thread is one, and holds its memory until the last is.
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

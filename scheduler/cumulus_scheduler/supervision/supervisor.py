@@ -22,6 +22,7 @@ from cumulus_scheduler.supervision.disk import Disk
 from cumulus_scheduler.supervision.endpoints import ServiceWatch
 from cumulus_scheduler.supervision.limits import Limits
 from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants, stop_descendants
+from cumulus_scheduler.supervision.relay import Relay
 from cumulus_scheduler.supervision.storage_copy import StorageCopy
 
 _CHECK_SECONDS = 0.5
@@ -89,7 +90,9 @@ class Supervisor:
             self._attempt.events.note(f"sm_percent {job.spec.sm_percent} is {how}")
         with StorageCopy(self._folder, job, is_active=launch.node_rank == 0), self._worker:
             python = self._install_requirements(environment)
-            return self._run(rank_commands(job, launch, python, {**environment, **self._service.claim_port()}))
+            return self._run(
+                rank_commands(self._folder, job, launch, python, {**environment, **self._service.claim_port()})
+            )
 
     def _lay_out_folders(self) -> None:
         folder = self._folder
@@ -99,7 +102,7 @@ class Supervisor:
             if not folder.work.exists():
                 partial = folder.work.with_suffix(".partial")
                 shutil.rmtree(partial, ignore_errors=True)
-                shutil.copytree(folder.code, partial)
+                shutil.copytree(folder.code, partial, symlinks=True)
                 partial.rename(folder.work)
 
     def _install_requirements(self, environment: dict[str, str]) -> str:
@@ -123,18 +126,14 @@ class Supervisor:
         if cause := self._stop_request():
             return cause
         processes = {command.rank: self._start(command, is_script) for command in commands}
-        deadline = next_check = None
+        deadline = next_check = relay = None
         while True:
             polled = {rank: process.poll() for rank, process in processes.items()}
             codes = {rank: self._worker.status(code) for rank, code in polled.items() if code is not None}
             if cause is None:
                 cause = self._stop_request() or self._failure(codes)
             if len(codes) == len(processes):
-                if deadline is not None and -signal.SIGTERM in polled.values():
-                    # The script had no handler, so it may be a launcher whose workers have one.
-                    stop_descendants(deadline)
-                kill_descendants()
-                return verdict.judge(list(codes.values()), self._attempt.outcome(), cause)
+                return self._conclude(list(codes.values()), cause, deadline)
             now = time.monotonic()
             if cause is None and now >= (next_check or 0) and is_script:
                 # The first reading waits too: the script has only just been started, and needs the CPU more.
@@ -144,18 +143,37 @@ class Supervisor:
                 self._disk.look()
             if cause is not None and deadline is None:
                 deadline = now + self._job.grace_seconds
-                for process in processes.values():
-                    process.terminate()
+                relay = self._signal(list(processes.values()), is_script)
+            if relay is not None and relay.is_over():
+                relay = None
             if deadline is not None and now >= deadline:
                 for process in processes.values():
                     process.kill()
-            if not self._flag.is_set():
+            if not self._flag.is_set() and relay is None:
                 self._flag.wait(_CHECK_SECONDS)
             else:
                 time.sleep(0.02)
 
+    def _signal(self, processes: "list[subprocess.Popen[bytes]]", is_script: bool) -> Relay | None:
+        running = [process.pid for process in processes if process.returncode is None]
+        if is_script and self._job.spec.command and (pids := self._worker.first_processes(running)):
+            return Relay(pids)
+        for process in processes:
+            process.terminate()
+        return None
+
+    def _conclude(self, codes: list[int], cause: Exit | None, deadline: float | None) -> Exit:
+        is_command = bool(self._job.spec.command)
+        if cause is not None and (-signal.SIGTERM in codes or is_command) and self._attempt.outcome() != "preempted":
+            # What has ended may be a launcher or a shell, whose workers are still to save.
+            stop_descendants(deadline or time.monotonic() + self._job.grace_seconds * is_command)
+        kill_descendants()
+        outcome = self._attempt.outcome()
+        # That one of its programs has completed does not mean that a command has.
+        return verdict.judge(codes, None if is_command and outcome == "completed" else outcome, cause)
+
     def _start(self, command: Command, is_script: bool) -> "subprocess.Popen[bytes]":
-        folder = self._folder.work if is_script else self._files.path
+        folder = self._folder.work / self._job.start_folder if is_script else self._files.path
         command = self._worker.wrap(command, folder)
         # Straight to a file: through a pipe of ours, the script would die of our death, or stall while we are busy.
         with self._folder.log(command.rank).open("ab") as log:

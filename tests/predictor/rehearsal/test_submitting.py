@@ -127,3 +127,14 @@ def test_a_service_is_not_rehearsed_and_a_job_without_hints_hears_of_the_flag(cl
 def test_a_rehearsal_that_could_not_count_is_refused(cluster, options):
     with pytest.raises(InputError, match="Leave one of the two out"):
         cluster.submit("pass", rehearse=True, **options)
+
+
+@needs_cuda_build
+def test_a_command_is_rehearsed_with_the_ranks_that_its_launcher_will_start(cluster, submit):
+    cluster.configure(simulated_gpus=[24, 24])
+    cluster.script(BY_WORLD)
+    cluster.script("torchrun train.py", "run.sh")
+
+    plan = cluster.client.dry_run("run.sh", cwd=cluster.folder, gpu_count=2, rehearse=True)
+
+    assert plan.estimate["allocated_bytes"] == 2 * GIB

@@ -1,6 +1,7 @@
 """What every backend does, seen through the client. A new one needs a fixture in `USERS`, and nothing else."""
 
 import json
+import shlex
 
 import pytest
 from typer.testing import CliRunner
@@ -159,3 +160,39 @@ def test_it_takes_what_it_says_that_it_supports_and_refuses_the_rest(user, featu
     else:
         with pytest.raises(InputError, match=f"(?i){feature} need .*CUMULUS_BACKEND="):
             user.submit("", **options)
+
+
+def test_a_shell_line_is_evicted_and_resumes_and_can_be_run_again(user):
+    gate = user.folder.parent / "gate"
+    user.script(COUNTS)
+    line = f"python train.py {shlex.quote(str(gate))} | cat; echo $WORD"
+    job_id = user.client.submit(command=line, cwd=user.folder, env={"WORD": "done"}).job_id
+    user.wait_for_output(job_id, "start 1")
+    user.client.hold(job_id)
+    user.wait_until(job_id, lambda job: job.status == "pending")
+    gate.touch()
+    user.client.release(job_id)
+    user.finish(job_id)
+    user.script("raise SystemExit('edited')")
+
+    again = command("rerun", job_id).strip()
+
+    user.finish(again)
+    assert (user.output(job_id).count("done"), "start 2" in user.output(job_id)) == (1, True)
+    assert user.output(again) == "start 1\ndone\n"
+
+
+def test_a_job_starts_after_another_has_succeeded_and_never_after_a_failure(user):
+    first = user.occupy(vram_gb=2)
+    second = user.submit("raise SystemExit(3)", after=[first], vram_gb=2)
+    third = user.submit("", after=[first, second], vram_gb=2, array=2)
+    assert user.wait_until(second, lambda job: first in job.reason).attempt == 0
+
+    user.dismiss(first)
+
+    user.finish(second, "failed")
+    user.finish(third, "cancelled")
+    assert user.client.get_job(second).started_at >= user.client.get_job(first).ended_at
+    assert {job.reason for job in user.client.list_jobs(third)} == {f"job {second}, which it came after, is failed"}
+    with pytest.raises(InputError, match="has ended as failed"):
+        user.submit("", after=[second])

@@ -301,3 +301,29 @@ def test_a_bad_image_or_mount_is_refused(cluster, options, message):
     cluster.configure(container_runtime="podman")
     with pytest.raises(InputError, match=message):
         cluster.submit("pass", **options)
+
+
+@under(*RUNTIMES)
+def test_a_shell_in_a_project_is_evicted_and_resumes(cluster, image):
+    cluster.script("", "lib/__init__.py")
+    cluster.script("three rows", "data/rows")
+    source = """
+        import sys, time, lib
+        from cumulus import CumulusJob
+        with CumulusJob() as job:
+            saved, job.state = job.checkpoint, {"rows": open("data/rows").read()}
+            print("has", saved, file=sys.stderr, flush=True)
+            time.sleep(0 if job.is_resumed else 1000)
+    """
+    cluster.script(source, "tools/train.py")
+    command = ["sh", "-c", "python3 tools/train.py; echo evaluated"]
+    job_id = cluster.client.submit(command=command, cwd=cluster.folder, data=["data"], worker_image=image).job_id
+    cluster.wait_for_output(job_id, "has {}")
+
+    cluster.client.hold(job_id)
+    cluster.wait_until(job_id, lambda job: job.status == "pending")
+    cluster.client.release(job_id)
+
+    cluster.finish(job_id)
+    assert "has {'rows': 'three rows'}" in cluster.output(job_id)
+    assert cluster.output(job_id).count("evaluated") == 1

@@ -41,6 +41,8 @@ class LocalBackend(Backend):
 
     def preview(self, jobs: Sequence[Job]) -> str:
         job, now = jobs[0], time.time()
+        if job.spec.after:
+            return f"It would wait for job {job.spec.after[0]}."
         with Queue(self._home) as queue:
             machine = Machine(self._home, self._settings, self._settings.simulated_gpus)
             waiting = [*queue.waiting()[0], Waiting(job.job_id, job.request, job.spec.priority, now)]
@@ -53,7 +55,11 @@ class LocalBackend(Backend):
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
         with Queue(self._home) as queue:
-            self._daemon.start()
+            pid, needed = self._daemon.start(), jobs[0].to_record()[1]
+            its_pid, its_version = queue.fact("daemon") or (None, 1)
+            if needed > (its_version if its_pid == pid else 1):  # It has been running since before an upgrade.
+                self._daemon.stop()
+                self._daemon.start()
             check_variables(self._settings, dict(queue.fact("settings")))
             with queue.transaction():
                 current = self._simulated_gpus(queue)
@@ -65,6 +71,8 @@ class LocalBackend(Backend):
                     )
                 queue.set_fact("simulated_gpus", current)
                 queue.add(jobs)
+                if jobs[0].spec.after:
+                    queue.set_awaited({**queue.awaited(), jobs[0].array_id or jobs[0].job_id: jobs[0].spec.after})
         self._daemon.wake()
 
     def reports(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:

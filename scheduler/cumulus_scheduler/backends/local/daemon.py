@@ -18,6 +18,7 @@ from cumulus.tracking import outbox
 from cumulus.vram.nvml import release_driver
 from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts
 from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.local.dependencies import follow_up
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.options import DAEMON_SETTINGS
 from cumulus_scheduler.backends.local.queue import Queue, state_of
@@ -26,6 +27,7 @@ from cumulus_scheduler.backends.local.stops import send_stops
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.job import FORMAT_VERSION
 from cumulus_scheduler.placement import Share, Start, Wait, schedule
 
 _BUSY_SECONDS = 1.0
@@ -59,6 +61,7 @@ class Daemon:
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
         gpus = machine.gpus()
         self._attempts.settle(machine, gpus)
+        follow_up(self._home, self._queue)
         closed = self._closed_gpus(machine, gpus)
         running = self._queue.running()
         for job in running:
@@ -161,6 +164,7 @@ def serve(home: Home) -> None:
     stop.install()
     with Queue(home) as queue:
         daemon = Daemon(home, queue)
+        queue.set_fact("daemon", [os.getpid(), FORMAT_VERSION])
         with replacing(control.pid_file) as stream:
             stream.write(str(os.getpid()).encode())
         with suppress(FileExistsError):

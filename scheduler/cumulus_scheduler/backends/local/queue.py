@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from functools import lru_cache
@@ -111,6 +111,17 @@ class Queue:
         assignments = ", ".join(f"{column} = ?" for column in columns)
         self._db.execute(f"UPDATE jobs SET {assignments} WHERE job_id = ?", [*map(_encode, columns.values()), job_id])
 
+    def awaited(self) -> dict[str, list[str]]:
+        """By job or array, the jobs that it still comes after."""
+        return dict(self.fact("after"))
+
+    def set_awaited(self, awaited: Mapping[str, list[str]]) -> None:
+        self.set_fact("after", list(awaited.items()))
+
+    def pending_rows(self, job_id: str) -> list[sqlite3.Row]:
+        where = "(job_id = ?1 OR array_id = ?1) AND +status = 'pending'"
+        return self._db.execute(f"SELECT * FROM jobs WHERE {where}", [job_id]).fetchall()
+
     def explain(self, reason: str, job_ids: Sequence[str]) -> None:
         """Say why these jobs wait."""
         for first in range(0, len(job_ids), _IDS_IN_A_STATEMENT):
@@ -160,7 +171,11 @@ class Queue:
             " WHERE status = 'pending' AND NOT held ORDER BY position"
         )
         waiting, kept_back = [], []
-        for job_id, request, priority, submitted_at, evictions, array_id, max_concurrent in rows:
+        found = rows.fetchall()
+        awaited = self.awaited()  # Read last, so that a job which is added meanwhile is either in both or not found.
+        for job_id, request, priority, submitted_at, evictions, array_id, max_concurrent in found:
+            if (array_id or job_id) in awaited:
+                continue
             if max_concurrent is not None:
                 busy[array_id] = busy.get(array_id, 0) + 1
                 if busy[array_id] > max_concurrent:
@@ -181,7 +196,7 @@ class Queue:
         return any(decode_request(request).gpu_count for (request,) in requests)
 
     def fact(self, name: str) -> list[Any]:
-        """What is known of the machine: its `simulated_gpus`, its `drained` GPUs and its daemon's `settings`."""
+        """Of the machine: its `simulated_gpus`, its `drained` GPUs, its daemon's `settings`, and so on."""
         row = self._db.execute("SELECT value FROM machine WHERE name = ?", [name]).fetchone()
         return list(json.loads(row[0])) if row else []
 

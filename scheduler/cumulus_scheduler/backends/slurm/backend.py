@@ -75,8 +75,15 @@ class SlurmBackend(Backend):
         ledgers[0].save_plan(plan)
         draft = self._draft(jobs, plan)
         entry = Entry(reason="submitted", priority=jobs[0].spec.priority, request=_largest(jobs), ticket=draft.ticket)
+        if after := jobs[0].spec.after:
+            rehearse(draft, ledgers)
         for ledger in ledgers:
-            ledger.create(entry)
+            ledger.create(replace(entry, ticket=None) if after else entry)
+        for job_id in after:
+            Ledger(JobFolder.of(self._home, job_id)).add_follower(jobs[0].array_id or jobs[0].job_id)
+        if after:
+            resubmit(self._home, ledgers)
+            return
         try:
             send(draft, ledgers)
         except OutageError as error:

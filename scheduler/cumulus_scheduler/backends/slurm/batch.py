@@ -71,6 +71,8 @@ class Batch:
             withdraw([self._slurm_id])
         elif self._is_requeued and entry.ticket and entry.ticket.pinned_nodes:
             unpin(self._ledger, self._slurm_id)
+        if entry.ended_at:
+            resubmit(Home.locate(), self._ledger.followers())
         return int(entry.status == "failed")
 
     def fail_in_setup(self, line: str) -> int:

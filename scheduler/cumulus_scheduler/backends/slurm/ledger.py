@@ -111,6 +111,16 @@ class Ledger:
         by_attempt = {record["attempt"]: record["exit"] for record in self._records() if record["exit"]}
         return [Exit(**exit) for exit in by_attempt.values()]
 
+    def add_follower(self, job_id: str) -> None:
+        (self.path / "followers").mkdir(exist_ok=True)
+        (self.path / "followers" / job_id).touch()
+
+    def followers(self) -> list["Ledger"]:
+        """Of the jobs and tasks that come after this one."""
+        names = (path.name for path in self.path.glob("followers/*"))
+        ledgers = (Ledger(JobFolder(path)) for name in names for path in self.folder.path.parent.glob(f"{name}*"))
+        return [ledger for ledger in ledgers if ledger.exists()]
+
     def save_plan(self, plan: LoginPlan) -> None:
         write_record(self.common / "plan.json", asdict(plan), FORMAT_VERSION)
 

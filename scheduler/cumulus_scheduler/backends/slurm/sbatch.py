@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,8 @@ from cumulus_scheduler.backends.slurm.drafts import BatchDraft
 from cumulus_scheduler.backends.slurm.drains import drained_nodes
 from cumulus_scheduler.backends.slurm.inventory import Inventory
 from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger, script_path
+from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.folder import JobFolder
 
 NOT_SUBMITTED = "Not in Slurm's queue yet; every cumulus command tries again."
 
@@ -54,7 +57,7 @@ def resubmit(home: Home, ledgers: Sequence[Ledger]) -> None:
     """Submit those that lack a ticket, tasks that are alike as one array. What fails is kept for the next try."""
     groups = defaultdict(list)
     for ledger in ledgers:
-        if (entry := ledger.read()).status == "pending" and entry.ticket is None:
+        if (entry := ledger.read()).status == "pending" and entry.ticket is None and _is_its_turn(ledger, entry):
             groups[ledger.common, entry.request, entry.priority, entry.held].append(ledger)
     for (_, request, priority, held), group in groups.items():
         token = None
@@ -82,6 +85,21 @@ def unpin(ledger: Ledger, slurm_id: str) -> None:
     with suppress(SlurmError):
         run("scontrol", "update", f"JobId={slurm_id}", "ReqNodeList=")
         ledger.change(lambda entry: entry.with_ticket(pinned_nodes=[]) if entry.slurm_id == slurm_id else None)
+
+
+def _is_its_turn(ledger: Ledger, entry: Entry) -> bool:
+    """Slurm's own dependencies would not do: a job may go on under a new id, and ends well when it is cancelled."""
+    if entry.attempt or not (after := ledger.folder.job().spec.after):
+        return True
+    others = [Ledger(JobFolder(ledger.folder.path.with_name(job_id))) for job_id in after]
+    statuses = {other.folder.run_id: other.read().status if other.exists() else None for other in others}
+
+    def wait(entry: Entry) -> Entry | None:
+        transition = lifecycle.after_others(entry, statuses, time.time()) if entry.status == "pending" else None
+        return None if transition is None else ledger.recorded(transition)
+
+    ledger.change(wait)
+    return all(status == "succeeded" for status in statuses.values())
 
 
 def _claim(draft: BatchDraft, priority: int, held: bool, entry: Entry) -> Entry | None:

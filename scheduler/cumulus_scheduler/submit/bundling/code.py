@@ -5,8 +5,8 @@ import os
 import shutil
 import stat
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cumulus.errors import InputError, suggest
@@ -15,6 +15,7 @@ from cumulus.units import format_size
 from cumulus_scheduler.environments.selection import Patterns, is_secret, walk
 from cumulus_scheduler.submit.bundling.discovery import Discovery
 
+EXCLUDED = "matches exclude_patterns"
 _LARGEST_LISTED = 5
 _BLOCK_BYTES = 2**20
 
@@ -25,7 +26,10 @@ class Bundle:
 
     root: Path
     """The script's folder, or the one above it that also holds what the code reaches through `__file__`."""
-    script: Path
+    script: Path | None
+    """From `start`."""
+    start: Path = Path()
+    """The folder that the job runs in."""
     sources: Mapping[Path, Path]
     """For each path in the working folder, the file to copy."""
     folders: tuple[Path, ...]
@@ -34,13 +38,21 @@ class Bundle:
     left_out: Mapping[str, str]
     """What was found or asked for and does not travel, with the reason."""
 
+    links: Mapping[Path, Path] = field(default_factory=dict)
+    """Data that stays where it is."""
+    import_folders: tuple[str, ...] = ()
+    found_from_start: frozenset[Path] = frozenset()
+    """The sources that the script opens by a relative path."""
+
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(self.sources)
 
     def digest(self) -> str:
         """The same for the same names and contents, wherever and whenever they were written."""
-        whole = hashlib.sha256(os.fsencode(self.script) + b"\0")
+        whole = hashlib.sha256(os.fsencode(self.start / (self.script or "")) + b"\0")
+        for name, target in self.links.items():
+            whole.update(os.fsencode(f"{name}\0{target}\0"))
         for name, source in self.sources.items():
             content = hashlib.sha256()
             with source.open("rb") as stream:
@@ -50,11 +62,13 @@ class Bundle:
         return whole.hexdigest()
 
     def copy_to(self, folder: Path) -> None:
-        """Links become files, so that later edits cannot reach the job. Times and modes are kept."""
-        for name in {*self.folders, *(file.parent for file in self.sources)}:
+        """The user's links become files, so that later edits cannot reach the job. Times and modes are kept."""
+        for name in {self.start, *self.folders, *(file.parent for file in (*self.sources, *self.links))}:
             (folder / name).mkdir(parents=True, exist_ok=True)
         for name, source in self.sources.items():
             shutil.copy2(source, folder / name)
+        for name, target in self.links.items():
+            (folder / name).symlink_to(target)
 
 
 def collect(
@@ -63,11 +77,13 @@ def collect(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     args: Sequence[str] = (),
+    data: Sequence[Path] = (),
+    cwd: Path | None = None,
     limit_bytes: int,
 ) -> Bundle:
     """Find what a script from `find_script` needs when run with `args`, without running it. `exclude` always wins."""
     included, excluded = Patterns("include_patterns", include), Patterns("exclude_patterns", exclude)
-    found = Discovery(script, lambda file: excluded.matches(os.path.relpath(file, script.parent)))
+    found = Discovery(script, lambda file: excluded.matches(os.path.relpath(file, script.parent)), cwd or Path.cwd())
     found.add_arguments(args)
     found.finish()
     left_out = _add_included(found, included, script.parent)
@@ -85,30 +101,66 @@ def collect(
     sources, sizes = {}, {}
     for name, file in sorted(candidates.items()):
         from_script = os.path.relpath(file, script.parent)
-        try:
-            status = file.stat()
-            if file != script and is_excluded(name, from_script):
-                left_out[str(name)] = "matches exclude_patterns"
-            elif not stat.S_ISREG(status.st_mode):
-                left_out[str(name)] = "is not a regular file"
-            elif not os.access(file, os.R_OK):
-                left_out[str(name)] = "cannot be read (Permission denied)"
-            elif is_secret(file, status.st_size) and not (file in found.in_arguments or named.matches(from_script)):
-                left_out[str(name)] = "looks like a secret; name it in include_patterns to send it"
-            else:
-                sources[name], sizes[name] = file, status.st_size
-        except OSError as error:
-            left_out[str(name)] = f"cannot be read ({error.strerror})"
+        if is_within(file, data):
+            continue
+        if file != script and is_excluded(name, from_script):
+            left_out[str(name)] = EXCLUDED
+        elif isinstance(size := size_or_obstacle(file, file in found.in_arguments or named.matches(from_script)), str):
+            left_out[str(name)] = size
+        else:
+            sources[name], sizes[name] = file, size
     if sum(sizes.values()) > limit_bytes:
-        raise _too_large(script, sizes, limit_bytes)
+        raise too_large("script", script, sizes, limit_bytes)
+    links = {}
+    for path in data:
+        bases = (base for base in (cwd or Path.cwd(), root) if base in path.parents)
+        links.update({path.relative_to(base): path for base in bases})
     return Bundle(
         root=root,
         script=script.relative_to(root),
         sources=sources,
-        folders=tuple(Path(name) for name in sorted(found.folders) if Path(name) not in sources),
+        folders=tuple(
+            Path(name)
+            for name in sorted(found.folders)
+            if Path(name) not in sources and not is_within(Path(name), links)
+        ),
+        links=links,
+        found_from_start=frozenset(map(Path, found.relative)),
         size_bytes=sum(sizes.values()),
         left_out={name: why for name, why in sorted({**found.notes, **left_out}.items()) if Path(name) not in sources},
     )
+
+
+def stored_bundle(code: Path) -> Bundle:
+    """What `copy_to` has put there."""
+    paths = {path.relative_to(code): path for path in sorted(code.rglob("*"))}
+    links = {name: path.readlink() for name, path in paths.items() if path.is_symlink()}
+    own = {name: path for name, path in paths.items() if not is_within(name, links)}
+    sources = {name: path for name, path in own.items() if path.is_file()}
+    size_bytes = sum(path.stat().st_size for path in sources.values())
+    folders = tuple(own.keys() - sources.keys())
+    return Bundle(
+        root=code, script=None, sources=sources, folders=folders, size_bytes=size_bytes, left_out={}, links=links
+    )
+
+
+def is_within(path: Path, others: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(other) for other in others)
+
+
+def size_or_obstacle(file: Path, is_named: bool) -> int | str:
+    """A secret travels only if the user has named it."""
+    try:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):
+            return "is not a regular file"
+        if not os.access(file, os.R_OK):
+            return "cannot be read (Permission denied)"
+        if not is_named and is_secret(file, status.st_size):
+            return "looks like a secret; name it in include_patterns to send it"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return status.st_size
 
 
 def find_script(script: str | Path) -> Path:
@@ -121,9 +173,6 @@ def find_script(script: str | Path) -> Path:
         raise InputError("script", str(script), "is not a file", fix)
     if path.suffix == ".ipynb":  # JSON can pass for Python that does nothing.
         raise InputError("script", str(script), "is a notebook", "Convert it with `jupyter nbconvert --to script`.")
-    if path.suffix in (".sh", ".bash", ".sbatch", ".slurm"):
-        fix = "Submit the Python file that it runs, with `env` for its variables."
-        raise InputError("script", str(script), "is a shell script", fix)
     return path
 
 
@@ -140,7 +189,7 @@ def _add_included(found: Discovery, included: Patterns, folder: Path) -> dict[st
     return dict.fromkeys(idle, f"matches no file in {folder}")
 
 
-def _too_large(script: Path, sizes: Mapping[Path, int], limit_bytes: int) -> InputError:
+def too_large(what: str, path: Path, sizes: Mapping[Path, int], limit_bytes: int) -> InputError:
     folders: Counter[str] = Counter()
     for name, size in sizes.items():
         if len(name.parts) > 1:
@@ -151,5 +200,5 @@ def _too_large(script: Path, sizes: Mapping[Path, int], limit_bytes: int) -> Inp
         f"needs {format_size(sum(sizes.values()))} of files, above the limit of {format_size(limit_bytes)}. "
         f"The largest are {largest}{where}"
     )
-    fix = "Leave them out with exclude_patterns and read them by an absolute path, or raise the limit in the settings."
-    return InputError("script", str(script), problem, fix)
+    fix = "Use them in place with the option data, leave them out with exclude_patterns, or raise code_size_limit."
+    return InputError(what, str(path), problem, fix)

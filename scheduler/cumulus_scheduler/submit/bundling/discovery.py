@@ -31,7 +31,7 @@ _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)+")
 class Discovery:
     """What a script needs, by where the job will look for it."""
 
-    def __init__(self, script: Path, is_excluded: Callable[[Path], bool]) -> None:
+    def __init__(self, script: Path, is_excluded: Callable[[Path], bool], cwd: Path) -> None:
         self.placed: set[Path] = set()
         """Files that are found from the code's own position, and must keep theirs relative to it."""
         self.relative: dict[str, Path] = {}
@@ -42,7 +42,7 @@ class Discovery:
         self.in_arguments: set[Path] = set()
         self._script = script
         self._is_excluded = is_excluded
-        self._working_folders = list(dict.fromkeys([script.parent, Path.cwd()]))
+        self._working_folders = list(dict.fromkeys([script.parent, cwd]))
         self._search_path = [script.parent]
         self._imports: set[str] = set()
         self._references: set[tuple[Reference, Path]] = set()

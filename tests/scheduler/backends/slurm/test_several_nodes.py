@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from cumulus.tracking.events import has_saved
 from waiting import until
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -128,3 +129,17 @@ def test_the_callback_alone_requeues_a_users_own_batch_job(login, site, warm, tm
     assert (site.show(slurm_id, "State"), site.show(slurm_id, "RestartCnt")) == ("COMPLETED", "1"), log.read_text()
     assert steps(log.read_text()) == list(range(24))
     assert result.read_text() == expected
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate launch --multi_gpu --same_network"])
+def test_a_launcher_is_told_its_nodes_and_a_preemption_reaches_its_ranks(login, site, launcher):
+    login.script(SUMMING)
+    login.script(f"{launcher} train.py", "run.sh")
+    job_id = login.client.submit("run.sh", cwd=login.folder, num_nodes=2, vram_gb=4).job_id
+    until(lambda: has_saved(login.client.folder(job_id), 1), lambda: login.describe(job_id), timeout=180)
+
+    site.run("scontrol", "requeue", login.slurm_id(job_id))
+
+    login.finish(job_id)
+    assert "from epoch 3 0 0 2 0" in login.output(job_id)
+    assert "total 333333" in login.output(job_id)

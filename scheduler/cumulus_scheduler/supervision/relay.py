@@ -1,0 +1,64 @@
+"""Getting the signal to stop through shells and launchers, to the process that can save.
+
+A shell that is signalled either dies, and takes a container with it, or waits for its child without telling it. One
+that is not goes on to its next line. So whatever stands above a process that handles the signal is paused until that
+process has ended.
+"""
+
+import re
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from cumulus_scheduler.supervision.process_tree import is_alive
+
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox", "make")
+
+
+class Relay:
+    """Making it sends the signal."""
+
+    def __init__(self, first_pids: Iterable[int]) -> None:
+        self._handlers: list[psutil.Process] = []
+        self._paused: list[psutil.Process] = []
+        for pid in first_pids:
+            with suppress(psutil.Error, OSError):
+                self._descend(psutil.Process(pid))
+        _send(self._handlers, signal.SIGTERM)
+
+    def is_over(self) -> bool:
+        """Once those that handle it have ended, the others get the signal too."""
+        if any(map(is_alive, self._handlers)):
+            return False
+        paused, self._paused = self._paused, []
+        _send(paused, signal.SIGTERM)
+        _send(paused, signal.SIGCONT)
+        return True
+
+    def _descend(self, process: psutil.Process) -> None:
+        if _handles_the_signal(process):
+            self._handlers.append(process)
+            return
+        # A leaf such as `tee` must keep reading what the others print.
+        if children := process.children():
+            process.suspend()
+            children = process.children()
+        self._paused.append(process)
+        for child in children:
+            with suppress(psutil.Error, OSError):
+                self._descend(child)
+
+
+def _handles_the_signal(process: psutil.Process) -> bool:
+    caught = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text(errors="replace"))
+    is_shell = Path(process.exe()).name in _SHELLS
+    return not is_shell and bool(int(caught[0], 16) >> (signal.SIGTERM - 1) & 1)
+
+
+def _send(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
