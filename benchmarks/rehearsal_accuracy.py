@@ -57,7 +57,7 @@ def scores(rows: pd.DataFrame) -> dict[str, dict[str, float]]:
         parts[str(quantity)] = own
         parts |= {f"{quantity}, {source}": part for source, part in own.groupby("source")}
         parts[f"{quantity}, FSDP"] = own[own["sharded"] > 0]
-    return {name: _score(part) for name, part in parts.items()}
+    return {name: _score(part) for name, part in parts.items() if len(part)}
 
 
 def _score(part: pd.DataFrame) -> dict[str, float]:
