@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 
 from cumulus.process.ranks import global_rank, world_size
 from cumulus.runs.attempt import Attempt, Outcome
+from cumulus.runs.programs import of_this_program
 from cumulus.runs.standalone.run import StandaloneRun
 from cumulus.runs.standalone.script import Script
 from cumulus.tracking.events import Status
@@ -36,8 +37,8 @@ class Run:
                 label, traits, root=root, resume=resume, alone=alone, script=script, resumable=resumable
             )
             attempt = self._standalone.attempt
-        elif root is not None:
-            attempt = attempt.with_checkpoints_under(root)
+        else:
+            attempt = of_this_program(attempt if root is None else attempt.with_checkpoints_under(root))
         self.attempt = attempt
 
     @property

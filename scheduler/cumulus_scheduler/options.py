@@ -63,7 +63,7 @@ def _as_text(value: Any) -> object:
     """What people pass where text is wanted, and pydantic would refuse: paths, truth values and NumPy's numbers."""
     if isinstance(value, Mapping):
         return {key: _as_text(item) for key, item in value.items()}
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1):
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", None) != 0:
         return [_as_text(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -87,4 +87,8 @@ def test_a_command_that_was_stored_as_version_2_opens_whole():
     job = JobFolder(STORED.with_name("job-2")).job()
 
     assert (job.spec.command, job.spec.after) == (["python", "-m", "src.train"], ["0123abcd"])
-    assert (job.start_folder, job.import_folders, job.backend_options) == ("tools", ["."], {"partition": "gpu"})
+    assert (job.start_folder, job.project_root, job.backend_options) == (
+        "tools",
+        "/home/me/project",
+        {"partition": "gpu"},
+    )

@@ -51,6 +51,15 @@ class _AfterImport:
         return spec
 
 
+def _import_from_the_snapshot(project: str, snapshot: str) -> None:
+    """An installed project is replaced by its copy. The copy's root comes last, so that it hides no library."""
+    for index, entry in enumerate(sys.path):
+        copy = snapshot + entry.removeprefix(project)
+        if f"{entry}/".startswith(f"{project}/") and os.access(copy, os.F_OK):
+            sys.path[index] = copy
+    sys.path += [snapshot] if os.access(f"{snapshot}/src/__init__.py", os.F_OK) else [snapshot, f"{snapshot}/src"]
+
+
 def _run_the_one_that_this_hides() -> None:
     here = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would add milliseconds to every start.
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != here])
@@ -59,4 +68,6 @@ def _run_the_one_that_this_hides() -> None:
 
 
 sys.meta_path.insert(0, _AfterImport())
+if "CUMULUS_SNAPSHOT_OF" in os.environ and "CUMULUS_JOB_FOLDER" in os.environ:
+    _import_from_the_snapshot(os.environ["CUMULUS_SNAPSHOT_OF"], f"{os.environ['CUMULUS_JOB_FOLDER']}/work")
 _run_the_one_that_this_hides()

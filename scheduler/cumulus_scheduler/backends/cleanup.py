@@ -3,12 +3,13 @@
 import logging
 import shutil
 import time
+from contextlib import suppress
 
 from cumulus.storage.home import Home
 from cumulus.tracking.backlog import ship_apart
 from cumulus.units import format_size, parse_duration
 from cumulus_scheduler.backends.interface import Backend
-from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
 
 _LONGEST_SUBMIT_SECONDS = 3600
 
@@ -33,6 +34,9 @@ def clean(home: Home, backend: Backend, cutoff: float, *, dry_run: bool, force: 
     reports = backend.reports()
     groups = {report.job_id: report.array_id or report.job_id for report in reports}
     kept = {groups[report.job_id] for report in reports if report.ended_at is None or report.ended_at > cutoff}
+    for job_id in {groups[report.job_id]: report.job_id for report in reports if report.status == "pending"}.values():
+        with suppress(*FOLDER_DAMAGE):  # A job that waits must still learn how those before it ended.
+            kept.update(groups.get(other, other) for other in backend.fetch(job_id, ()).job().spec.after)
     if not (dry_run or force):
         due = [
             backend.fetch(job_id, ("events", "logs", "artifacts"))

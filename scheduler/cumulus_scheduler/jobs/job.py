@@ -22,8 +22,8 @@ class Job:
     """Those of its options that only the backend understands."""
     start_folder: str = "."
     """Where in the snapshot it runs. `script` is relative to this."""
-    import_folders: list[str] = field(default_factory=list)
-    """Those of the snapshot that go on PYTHONPATH."""
+    project_root: str | None = None
+    """The project that the snapshot is of, if it is of a whole one."""
     submitted_at: float
     python: str
     fingerprint: str
@@ -52,9 +52,9 @@ class Job:
         record["spec"] = spec = {**vars(self.spec), **record.pop("backend_options")}
         for name in ("rehearse", "project", "cwd", "data"):  # These have done their work.
             del spec[name]
-        if self.spec.command or self.spec.after or self.start_folder != "." or self.import_folders:
+        if self.spec.command or self.spec.after or self.project_root:
             return record, FORMAT_VERSION
-        del spec["command"], spec["after"], record["start_folder"], record["import_folders"]
+        del spec["command"], spec["after"], record["start_folder"], record["project_root"]
         return record, 1
 
     @classmethod

@@ -7,17 +7,23 @@ import shlex
 import shutil
 import sys
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
-from cumulus.errors import InputError, suggest
+from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.storage.files import expand_home
 from cumulus_scheduler.jobs.spec import VARIABLE, JobSpec
-from cumulus_scheduler.submit.bundling.code import Bundle, collect, find_script
+from cumulus_scheduler.submit.bundling.code import Bundle, collect, find_script, is_within
 from cumulus_scheduler.submit.bundling.project import Project, find_root
+from cumulus_scheduler.supervision.relay import SHELLS
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
-_FOR_THE_SHELL = re.compile(r"[|&;<>()$`*?~#\n]|^\w+=")
-_USES_HYDRA = re.compile(rb"^\s*(import|from) .*\bhydra", re.MULTILINE)
+_FOR_THE_SHELL = re.compile(r"[|&;<>()$`*?~#\n]")
+_SEVERAL_COMMANDS = re.compile(r"[|&;#\n]")
+_TAKES_ARGUMENTS = re.compile(r"\$\{?[@*1-9]|getopts")
+_ASSIGNMENT = re.compile(r"\w+=")
+_READ_VARIABLE = re.compile(r"env(?:iron)?\b\W*(?:get\W*)?(\w+)")
+_USES_HYDRA = re.compile(r"^\s*(import|from) .*\bhydra", re.MULTILINE)
 
 logger = logging.getLogger("cumulus")
 
@@ -28,8 +34,8 @@ def take_along(spec: JobSpec, limit_bytes: int) -> tuple[JobSpec, Bundle]:
     cwd = _folder("cwd", spec.cwd or (named if named and not Path.cwd().is_relative_to(named) else "."))
     if named and not cwd.is_relative_to(named):
         raise InputError("cwd", str(cwd), f"is outside the project {named}", "Name a folder in it.")
-    root, data = named or find_root(cwd), [_data_path(text, cwd) for text in spec.data]
-    data = [path for path in dict.fromkeys(data) if not any(other in path.parents for other in data)]
+    root, given_data = named or find_root(cwd), [_data_path(text, cwd) for text in spec.data]
+    data = [path for path in dict.fromkeys(given_data) if not any(other in path.parents for other in given_data)]
     project = Project(
         root=root or cwd,
         cwd=cwd,
@@ -41,16 +47,31 @@ def take_along(spec: JobSpec, limit_bytes: int) -> tuple[JobSpec, Bundle]:
     words = [*spec.args, *(value for values in spec.sweep.values() for value in values)]
     script = None if spec.script is None else find_script(cwd / expand_home(spec.script) if spec.cwd else spec.script)
     if script is not None and script.suffix not in SHELL_SUFFIXES:
-        bundle = _for_script(script, words, project, is_named=named is not None, is_found=root is not None)
-        spec = replace(spec, script=str(bundle.script))
+        alone = collect(
+            script,
+            include=project.include,
+            exclude=project.exclude,
+            args=words,
+            data=data,
+            cwd=cwd,
+            limit_bytes=limit_bytes,
+        )
+        bundle = _in_its_project(script, alone, project, is_named=named is not None) if root else alone
+        spec = replace(spec, script=str(bundle.script), sweep=_with_overrides(spec.sweep, alone, ""))
     else:
         if root is None and Path.home().is_relative_to(cwd):
-            raise InputError(
-                "cwd", str(cwd), "is too wide to take along", "Go to the project's folder, or name it as project."
-            )
-        command = _words([os.path.relpath(script, cwd)] if script else spec.command, cwd)
-        bundle, spec = project.for_command([*command, *words]), replace(spec, script=None, command=command)
-    return replace(spec, data=list(map(str, data)), sweep=_with_overrides(spec.sweep, bundle)), bundle
+            fix = "Go to the project's folder, or name it as project."
+            raise InputError("cwd", str(cwd), "is too wide to take along", fix)
+        variables, command = _words([os.path.relpath(script, cwd)] if script else spec.command, cwd)
+        bundle = project.for_command([*command, *words])
+        sweep = _with_overrides(spec.sweep, bundle, " ".join(command))
+        spec = replace(spec, script=None, command=command, env={**spec.env, **variables}, sweep=sweep)
+        spec.check()
+        spec = _passing_arguments_on(spec, cwd)
+    for text, path in zip(spec.data, given_data, strict=True):
+        if not expand_home(text).is_absolute() and not is_within(path, bundle.links.values()):
+            raise InputError("data", text, "is outside the snapshot", f"Have the job use its absolute path, {path}.")
+    return replace(spec, data=list(map(str, data))), bundle
 
 
 def check_program(spec: JobSpec, bundle: Bundle) -> None:
@@ -77,21 +98,12 @@ def name_of(spec: JobSpec) -> str:
     return " ".join([Path(words[0]).name, *filter(str.isidentifier, words[1:2])])
 
 
-def _for_script(script: Path, words: list[str], project: Project, *, is_named: bool, is_found: bool) -> Bundle:
-    alone = collect(
-        script,
-        include=project.include,
-        exclude=project.exclude,
-        args=words,
-        data=project.data,
-        cwd=project.cwd,
-        limit_bytes=project.limit_bytes,
-    )
+def _in_its_project(script: Path, alone: Bundle, project: Project, *, is_named: bool) -> Bundle:
     if not alone.root.is_relative_to(project.root) and is_named:
         raise InputError(
             "project", str(project.root), f"does not hold all that {script.name} needs", f"Name {alone.root}."
         )
-    if not (is_found and alone.root.is_relative_to(project.root)):
+    if not alone.root.is_relative_to(project.root):
         return alone
     try:
         return project.around(script, alone)
@@ -102,34 +114,51 @@ def _for_script(script: Path, words: list[str], project: Project, *, is_named: b
         return alone
 
 
-def _words(command: list[str] | str, cwd: Path) -> list[str]:
-    if isinstance(command, str) and _FOR_THE_SHELL.search(command.strip()):
-        return ["bash", "-c", f'{command.strip()} "$@"', "bash"]
+def _words(command: list[str] | str, cwd: Path) -> tuple[dict[str, str], list[str]]:
+    """The variables that stand before it, and the rest."""
+    if isinstance(command, str) and _FOR_THE_SHELL.search(line := command.strip()):
+        is_simple = not (_SEVERAL_COMMANDS.search(line) or _TAKES_ARGUMENTS.search(line))
+        return {}, ["bash", "-e", "-o", "pipefail", "-c", f'{line} "$@"' if is_simple else line]
     try:
-        program, *others = shlex.split(command) if isinstance(command, str) else command
+        words = shlex.split(command) if isinstance(command, str) else command
+        variables = list(takewhile(_ASSIGNMENT.match, words))
+        program, *others = words[len(variables) :]
     except ValueError:
-        raise InputError("command", command, "is empty, or has a quote that is not closed", "Correct it.") from None
-    if re.match(r"\w+=", program):
-        return ["env", program, *others]
+        raise CumulusError("The command names no program, or has a quote that is not closed. Correct it.") from None
+    first = [program]
     if program.endswith(SHELL_SUFFIXES) and (file := cwd / program).is_file():
         is_runnable = os.access(file, os.X_OK) and file.read_bytes().startswith(b"#!")
-        return [program if "/" in program else f"./{program}", *others] if is_runnable else ["bash", program, *others]
-    return [program, *others]
+        first = [program if "/" in program else f"./{program}"] if is_runnable else ["bash", program]
+    return dict(word.split("=", 1) for word in variables), [*first, *others]
 
 
-def _with_overrides(sweep: dict[str, list[str]], bundle: Bundle) -> dict[str, list[str]]:
-    """In a Hydra project, `seed` is an override, unless the code reads a variable of that name."""
+def _passing_arguments_on(spec: JobSpec, cwd: Path) -> JobSpec:
+    """A shell drops the arguments that its lines do not use, and all tasks of a sweep would then be the same."""
+    words, swept = list(spec.command), [name.rstrip("=") for name in spec.sweep if not VARIABLE.fullmatch(name)]
+    is_shell = Path(words[0]).name in SHELLS
+    is_line = is_shell and len(words) > 2 and bool(re.fullmatch("-[a-z]*c", words[-2]))
+    files = [cwd / word for word in words[: 1 + is_shell] if word.endswith(SHELL_SUFFIXES) and (cwd / word).is_file()]
+    lines = words[-1] if is_line else files[0].read_text(errors="replace") if files else "$@"
+    if (dropped := swept or spec.args * is_line) and not _TAKES_ARGUMENTS.search(lines):
+        fix = 'Write "$@" where it belongs, or sweep a variable such as LEARNING_RATE.'
+        raise InputError("sweep" if swept else "args", dropped[0], "would not reach the program", fix)
+    return replace(spec, command=[*words, words[0]]) if is_line else spec  # That is its $0.
+
+
+def _with_overrides(sweep: dict[str, list[str]], bundle: Bundle, command: str) -> dict[str, list[str]]:
+    """For code that imports Hydra, `seed` is an override, unless a variable of that name is read."""
     if not (doubtful := [name for name in sweep if VARIABLE.fullmatch(name) and not name.isupper()]):
         return sweep
-    texts = [file.read_bytes() for name, file in bundle.sources.items() if name.suffix in (".py", ".yaml", ".yml")]
-    if not any(map(_USES_HYDRA.search, texts)):
+    files = (file for name, file in bundle.sources.items() if name.suffix in (".py", ".yaml", ".yml"))
+    text = "\n".join(file.read_text(errors="replace") for file in files)
+    if not _USES_HYDRA.search(text):
         return sweep
-    variables = {
-        name for name in doubtful for text in texts if re.search(rf"env(iron)?\b\W*(get\W*)?{name}\b".encode(), text)
-    }
-    return {
-        f"{name}=" if name in doubtful and name not in variables else name: values for name, values in sweep.items()
-    }
+    scripts = (
+        file.read_text(errors="replace") for name, file in bundle.sources.items() if name.suffix in SHELL_SUFFIXES
+    )
+    read = {*_READ_VARIABLE.findall(text), *re.findall(r"\$\{?(\w+)", "\n".join([command, *scripts]))}
+    overrides = [name for name in doubtful if name not in read]
+    return {f"{name}=" if name in overrides else name: values for name, values in sweep.items()}
 
 
 def _folder(option: str, given: str | Path) -> Path:

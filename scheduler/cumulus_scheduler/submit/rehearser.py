@@ -110,8 +110,9 @@ class Rehearser:
             count = task.total_gpus if task.starts_own_ranks else task.gpu_count
             ranks = launcher_variables(count, Launch(attempt=1)) if task.starts_own_ranks else _first_rank(task)
             variables = {**task.env, **attempt.to_environment(), **ranks, "CUMULUS_TASK_INDEX": "0"}
-            imports = [folder.path / "work" / name for name in self._bundle.import_folders]
-            variables |= search_paths(task, self._python(task), imports, {**os.environ, **variables})
+            variables |= search_paths(task, self._python(task), {**os.environ, **variables})
+            if self._bundle.is_project:
+                variables["CUMULUS_SNAPSHOT_OF"] = str(self._bundle.root)
             return rehearse(
                 [f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(count)))}", *command],
                 gpu=gpu and gpu.name,

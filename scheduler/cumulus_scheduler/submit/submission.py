@@ -1,6 +1,7 @@
 """From a spec to job folders: everything that can be refused is, before anything is written."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -33,6 +34,8 @@ from cumulus_scheduler.submit.program import check_program, name_of, take_along
 from cumulus_scheduler.submit.sizing import Sizing, fingerprint, resized, size_job
 
 _WRITERS = 32
+_ASSIGNED = re.compile(r"\b([A-Z][A-Z0-9_]*=)\S+")
+"""A shell line may set a secret."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Submission:
                 spec=replace(task, env={}),
                 backend_options=backend_options,
                 start_folder=str(bundle.start),
-                import_folders=list(bundle.import_folders),
+                project_root=str(bundle.root) if bundle.is_project else None,
                 submitted_at=now,
                 python=sys.executable,
                 fingerprint=key,
@@ -108,12 +111,13 @@ class Submission:
     def repeating(cls, folders: list[JobFolder], home: Home, backend: Backend) -> "Submission":
         """Those jobs again from their start, with the code, the options and the variables that they had."""
         job_id, now, is_array, jobs = uuid.uuid4().hex[:8], time.time(), len(folders) > 1, []
+        after = _unfinished([other for other in folders[0].job().spec.after if backend.reports(other)], home, backend)
         for index, earlier in enumerate(folder.job() for folder in folders):
             job = replace(
                 earlier,
                 job_id=f"{job_id}_{index}" if is_array else job_id,
                 array_id=job_id if is_array else None,
-                spec=replace(earlier.spec, after=[]),
+                spec=replace(earlier.spec, after=after),
                 submitted_at=now,
             )
             jobs.append(resized(job, home))
@@ -154,6 +158,8 @@ class Submission:
         chosen = {
             name: value for name, value in (vars(job.spec) | job.backend_options).items() if value not in (None, [], {})
         }
+        if job.spec.command:
+            chosen["command"] = _ASSIGNED.sub(r"\1...", shlex.join(job.spec.command))
         for group in ("model_architecture", "training_config"):
             chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
         params = {f"job.{name}": value for name, value in chosen.items()}
@@ -163,7 +169,7 @@ class Submission:
         events.params({name: destination.redact(str(value)) for name, value in params.items()})
         tags = {
             "cumulus.sizing": job.sizing,
-            "mlflow.source.name": destination.redact(str(job.spec.script or shlex.join(job.spec.command))),
+            "mlflow.source.name": str(job.spec.script or destination.redact(chosen["command"])),
         }
         if job.simulated:
             tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
@@ -187,7 +193,10 @@ def _unfinished(job_ids: list[str], home: Home, backend: Backend) -> list[str]:
         for report in reports:
             if report.status in ("failed", "cancelled"):
                 raise InputError(
-                    "after", report.job_id, f"has ended as {report.status}", "Rerun it, and name the new job."
+                    "after",
+                    report.job_id,
+                    f"has ended as {report.status}",
+                    "Rerun it, and submit this one after the new job.",
                 )
             awaited += [] if report.status.is_final else [report.job_id]
     return list(dict.fromkeys(awaited))

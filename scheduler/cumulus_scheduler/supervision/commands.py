@@ -4,7 +4,7 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +56,8 @@ def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, st
     environment = {
         name: value
         for name, value in folder.environment().items()
-        if name not in _RANK_VARIABLES and not name.startswith(("TORCHELASTIC_", "PET_"))
+        if name not in _RANK_VARIABLES
+        and not name.startswith(("TORCHELASTIC_", "PET_", "CUMULUS_IS_COMMAND", "CUMULUS_SNAPSHOT_OF"))
     }
     environment.setdefault("PYTHONUNBUFFERED", "1")
     attempt = attempt_of(folder, job, launch)
@@ -70,6 +71,8 @@ def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, st
     )
     if environment["CUDA_VISIBLE_DEVICES"]:
         environment["CUDA_DEVICE_ORDER"] = DEVICE_ORDER
+    if job.project_root:
+        environment["CUMULUS_SNAPSHOT_OF"] = job.project_root
     if job.spec.sm_percent:
         environment["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.spec.sm_percent)
     return environment
@@ -88,15 +91,12 @@ def _visible_devices(attempt: Attempt, launch: Launch, environment: Mapping[str,
     return launch.gpu_ids
 
 
-def search_paths(spec: JobSpec, python: str, imports: Sequence[Path], environment: Mapping[str, str]) -> dict[str, str]:
-    """So that whatever a job starts finds the snapshot's modules, and the programs and packages of the job's Python."""
+def search_paths(spec: JobSpec, python: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """So that whatever a command starts finds the programs and the packages of the job's Python."""
     prefix, paths = Path(python).parent.parent, {}
     # A console script of the submitter's names the submitter's Python, which lacks the job's requirements.
-    is_layered = spec.command and prefix.resolve().is_relative_to(Home.locate().cache.resolve())
-    if folders := [*imports, *(prefix.glob("lib/*/site-packages") if is_layered else ())]:
-        entries = environment.get("PYTHONPATH", "").split(os.pathsep)
-        first = entries[:1] if entries[0] == str(STARTUP_FOLDER) else []
-        paths["PYTHONPATH"] = _joined(*first, *folders, *entries[len(first) :])
+    if spec.command and prefix.resolve().is_relative_to(Home.locate().cache.resolve()):
+        paths["PYTHONPATH"] = _joined(environment.get("PYTHONPATH"), *prefix.glob("lib/*/site-packages"))
     if spec.command and not spec.worker_image:
         paths["PATH"] = _joined(Path(python).parent, Path(sys.executable).parent, *os.get_exec_path(environment))
     return paths
@@ -113,15 +113,13 @@ def launcher_variables(gpu_count: int, launch: Launch) -> dict[str, str]:
     return {**meeting, **{f"PET_{name}": value for name, value in (meeting | shape).items()}}
 
 
-def rank_commands(
-    folder: JobFolder, job: Job, launch: Launch, python: str, environment: dict[str, str]
-) -> list[Command]:
-    argv, imports = job.spec.argv(python), [folder.work / name for name in job.import_folders]
-    environment = environment | search_paths(job.spec, python, imports, environment)
+def rank_commands(job: Job, launch: Launch, python: str, environment: dict[str, str]) -> list[Command]:
+    argv, environment = job.spec.argv(python), environment | search_paths(job.spec, python, environment)
     if job.spec.command:
         told = launcher_variables(job.spec.gpu_count, launch) if job.spec.starts_own_ranks else {}
         if not told and job.spec.total_gpus <= 1 and launch.num_nodes == 1:
             told = {"PET_MASTER_PORT": str(free_port())}  # A Python program may run a launcher all the same.
+        told["CUMULUS_IS_COMMAND"] = "1"
         environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(job.grace_seconds)), **environment, **told}
     if job.spec.starts_own_ranks:
         return [Command(argv, environment, launch.node_rank, python)]

@@ -141,7 +141,7 @@ class ContainerWorker(Worker):
         given, named = command.environment, self._job.env_names
         variables = {name: value for name, value in given.items() if name in named or _PASSED_ON.fullmatch(name)}
         entries = given.get("PYTHONPATH", "").split(os.pathsep)
-        shared = [entry for entry in entries if entry.startswith((str(self._folder.work), str(self.cache)))]
+        shared = [entry for entry in entries if entry.startswith(str(self.cache))]
         if shared and "PYTHONPATH" not in named:
             yield f'export PYTHONPATH={shlex.quote(":".join(shared))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
         if self._gpu_ids and self._runtime not in APPTAINERS:

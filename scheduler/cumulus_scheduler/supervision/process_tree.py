@@ -35,6 +35,17 @@ def stop_descendants(deadline: float) -> None:
         time.sleep(0.05)
 
 
+def survivors(seconds: float) -> list[str]:
+    """The names of those that have not ended by themselves in that time."""
+    deadline, names = time.monotonic() + seconds, set()
+    while time.monotonic() < deadline and any(map(is_alive, descendants())):
+        time.sleep(0.05)
+    for process in filter(is_alive, descendants()):
+        with suppress(psutil.Error):
+            names.add(process.name())
+    return sorted(names)
+
+
 def kill_descendants() -> None:
     """Returns once they are gone, since until then they hold their GPU memory."""
     while _kill(descendants()):

@@ -21,11 +21,12 @@ from cumulus_scheduler.supervision.containers import worker_for
 from cumulus_scheduler.supervision.disk import Disk
 from cumulus_scheduler.supervision.endpoints import ServiceWatch
 from cumulus_scheduler.supervision.limits import Limits
-from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants, stop_descendants
+from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants, stop_descendants, survivors
 from cumulus_scheduler.supervision.relay import Relay
 from cumulus_scheduler.supervision.storage_copy import StorageCopy
 
 _CHECK_SECONDS = 0.5
+_SECONDS_TO_FOLLOW = 2.0
 _TAIL_BYTES = 16_384
 
 
@@ -90,9 +91,7 @@ class Supervisor:
             self._attempt.events.note(f"sm_percent {job.spec.sm_percent} is {how}")
         with StorageCopy(self._folder, job, is_active=launch.node_rank == 0), self._worker:
             python = self._install_requirements(environment)
-            return self._run(
-                rank_commands(self._folder, job, launch, python, {**environment, **self._service.claim_port()})
-            )
+            return self._run(rank_commands(job, launch, python, {**environment, **self._service.claim_port()}))
 
     def _lay_out_folders(self) -> None:
         folder = self._folder
@@ -167,8 +166,11 @@ class Supervisor:
         if cause is not None and (-signal.SIGTERM in codes or is_command) and self._attempt.outcome() != "preempted":
             # What has ended may be a launcher or a shell, whose workers are still to save.
             stop_descendants(deadline or time.monotonic() + self._job.grace_seconds * is_command)
+        left = survivors(_SECONDS_TO_FOLLOW) if is_command and cause is None else []
         kill_descendants()
         outcome = self._attempt.outcome()
+        if left and outcome != "preempted":
+            return Exit("succeeded", f"finished, and what it left running was ended: {', '.join(left)}", 0)
         # That one of its programs has completed does not mean that a command has.
         return verdict.judge(codes, None if is_command and outcome == "completed" else outcome, cause)
 

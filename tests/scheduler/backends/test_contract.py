@@ -187,6 +187,7 @@ def test_a_job_starts_after_another_has_succeeded_and_never_after_a_failure(user
     second = user.submit("raise SystemExit(3)", after=[first], vram_gb=2)
     third = user.submit("", after=[first, second], vram_gb=2, array=2)
     assert user.wait_until(second, lambda job: first in job.reason).attempt == 0
+    user.wait_until(user.client.rerun(second).job_id, lambda job: first in job.reason)
 
     user.dismiss(first)
 

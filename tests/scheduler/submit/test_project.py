@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -113,3 +114,37 @@ def test_the_projects_root_hides_no_library_and_a_variable_that_is_read_stays_on
 
     repository.finish(job_id)
     assert repository.output(job_id) == "3 []\n"
+
+
+def test_an_installed_project_is_imported_from_its_copy_with_what_building_it_made(repository, monkeypatch):
+    repository.script("_version.py", "pkg/.gitignore")
+    for name in ("test.py", "pkg/__init__.py", "pkg/_version.py"):
+        repository.script("", name)
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{repository.folder}")
+
+    job_id = repository.client.submit(
+        repository.script("import pkg._version; print(pkg.__path__[0])", "tools/a.py")
+    ).job_id
+
+    repository.finish(job_id)
+    assert repository.output(job_id) == f"{repository.client.folder(job_id).work}/pkg\n"
+
+
+@pytest.mark.parametrize("line", ["sys.path.append('lib'); from helper import word", "word = open('word.txt').read()"])
+def test_a_script_that_names_things_from_its_own_folder_runs_there(repository, line):
+    repository.script("word = 'beside'", "exp/lib/helper.py")
+    repository.script("beside", "exp/word.txt")
+
+    job_id = repository.client.submit(repository.script(f"import sys; {line}; print(word)", "exp/a.py")).job_id
+
+    repository.finish(job_id)
+    assert repository.output(job_id) == "beside\n"
+
+
+def test_a_variable_that_a_shell_script_reads_is_not_made_an_override(repository):
+    repository.script('echo "${seed:-0}"', "run.sh")
+
+    (task,) = repository.client.submit("run.sh", sweep={"seed": [5]}).task_ids
+
+    repository.finish(task)
+    assert repository.output(task) == "5\n"

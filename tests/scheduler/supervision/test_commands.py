@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from cumulus import InputError
+from cumulus import CumulusError
 
 SAVES = """
     import os, pathlib, sys, time
@@ -119,9 +119,48 @@ def test_a_console_script_has_the_jobs_requirements(cluster, submit, wheel):
         ({"command": ["true"], "data": ["nothing"]}, "data 'nothing' does not exist"),
         ({"command": ["true"], "project": "/no/such"}, "is not a folder"),
         ({"command": ["true"], "after": ["12345678"]}, "does not exist"),
+        ({"command": "python t.py | tee log", "sweep": {"model.lr": [1]}}, "'model.lr' would not reach the program"),
+        ({"command": ["bash", "-c", "python t.py"], "args": ["-x"]}, "'-x' would not reach the program"),
+        ({"command": ["CUDA_VISIBLE_DEVICES=0", "true"]}, "is set by Cumulus"),
+        ({"command": ["true"], "data": ["../home"]}, "is outside the snapshot"),
         ({"command": ["true"], "cwd": "~"}, "is too wide to take along"),
     ],
 )
 def test_what_cannot_start_is_refused(cluster, options, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(CumulusError, match=message):
         cluster.client.submit(**{"cwd": cluster.folder, **options})
+
+
+def test_each_program_of_a_command_resumes_from_its_own_checkpoints(cluster, submit):
+    source = """
+        import os, sys, time
+        from cumulus import CumulusJob
+        with CumulusJob() as job:
+            saved, job.state = job.checkpoint, {"of": os.environ["STAGE"]}
+            print(os.environ["STAGE"], "has", saved.get("of"), flush=True)
+            time.sleep(1000 if os.environ["STAGE"] == "c" and not saved else 0)
+    """
+    cluster.script(source)
+    job_id = submit("STAGE=a python train.py 1; STAGE=b python train.py 2; STAGE=c python train.py 2")
+    cluster.wait_for_output(job_id, "c has")
+
+    cluster.run("", priority=9)
+
+    cluster.finish(job_id)
+    lines = [line for line in cluster.output(job_id).splitlines() if " has " in line]
+    assert lines == ["a has None", "b has None", "c has None", "a has a", "b has b", "c has c"]
+
+
+def test_a_line_fails_with_its_part_takes_arguments_where_it_says_and_keeps_its_secrets(cluster, submit):
+    failing, swept = submit("false | cat\necho done"), submit('echo "$@" | cat', sweep={"a.b": [1]})
+    secret = [submit("TOKEN=hunter2hunter2 printenv TOKEN" + tail) for tail in ("", " | cat")]
+    detached = submit("sleep 1000 &")
+
+    cluster.finish(failing, "failed")
+    for job_id in (swept, *secret, detached):
+        cluster.finish(job_id)
+    assert cluster.output(f"{swept}_0") == "a.b=1\n"
+    assert cluster.client.get_job(detached).reason.endswith("left running was ended: sleep")
+    for job_id in secret:
+        assert cluster.output(job_id) == "hunter2hunter2\n"
+        assert "hunter2" not in (cluster.client.folder(job_id).events / "scheduler.jsonl").read_text()

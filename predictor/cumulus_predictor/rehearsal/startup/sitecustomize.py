@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -24,3 +25,5 @@ elif _NAME not in sys.modules:
     importlib.import_module(f"{_NAME}.plug").plug_in()
     _later_folders = sys.path[sys.path.index(str(_HERE)) + 1 :]
     _load(importlib.machinery.PathFinder.find_spec("sitecustomize", _later_folders), "hidden_sitecustomize")
+if "CUMULUS_SNAPSHOT_OF" in os.environ:  # As in the job that is being sized.
+    sys.path += [f"{os.environ['CUMULUS_JOB_FOLDER']}/work{folder}" for folder in ("", "/src")]

@@ -40,9 +40,9 @@ class Bundle:
 
     links: Mapping[Path, Path] = field(default_factory=dict)
     """Data that stays where it is."""
-    import_folders: tuple[str, ...] = ()
-    found_from_start: frozenset[Path] = frozenset()
-    """The sources that the script opens by a relative path."""
+    is_project: bool = False
+    needs_own_folder: bool = False
+    """Whether the script names something by a path from its own folder, and so must run there."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -82,8 +82,9 @@ def collect(
     limit_bytes: int,
 ) -> Bundle:
     """Find what a script from `find_script` needs when run with `args`, without running it. `exclude` always wins."""
+    cwd = cwd or Path.cwd()
     included, excluded = Patterns("include_patterns", include), Patterns("exclude_patterns", exclude)
-    found = Discovery(script, lambda file: excluded.matches(os.path.relpath(file, script.parent)), cwd or Path.cwd())
+    found = Discovery(script, lambda file: excluded.matches(os.path.relpath(file, script.parent)), cwd)
     found.add_arguments(args)
     found.finish()
     left_out = _add_included(found, included, script.parent)
@@ -113,7 +114,7 @@ def collect(
         raise too_large("script", script, sizes, limit_bytes)
     links = {}
     for path in data:
-        bases = (base for base in (cwd or Path.cwd(), root) if base in path.parents)
+        bases = (base for base in (cwd, root) if base in path.parents)
         links.update({path.relative_to(base): path for base in bases})
     return Bundle(
         root=root,
@@ -125,7 +126,7 @@ def collect(
             if Path(name) not in sources and not is_within(Path(name), links)
         ),
         links=links,
-        found_from_start=frozenset(map(Path, found.relative)),
+        needs_own_folder=found.searches_beside or any(file != cwd / name for name, file in found.relative.items()),
         size_bytes=sum(sizes.values()),
         left_out={name: why for name, why in sorted({**found.notes, **left_out}.items()) if Path(name) not in sources},
     )

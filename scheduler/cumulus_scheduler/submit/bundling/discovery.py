@@ -38,6 +38,8 @@ class Discovery:
         """Files that are found from the working folder, by their path from there."""
         self.folders: set[str] = set()
         """Folders that exist now, and that the script writes into."""
+        self.searches_beside = False
+        """Whether it puts a folder on `sys.path` by a path from its own."""
         self.notes: dict[str, str] = {}
         self.in_arguments: set[Path] = set()
         self._script = script
@@ -136,6 +138,7 @@ class Discovery:
             folders = [Path(anchored_path(text) or base / text) for base in self._working_folders]
             if not text.startswith("/") and UNKNOWN not in text:
                 self._search_path += [Path(os.path.normpath(folder)) for folder in folders]
+                self.searches_beside |= len(folders) > 1 and os.path.isdir(folders[0]) > os.path.isdir(folders[1])  # noqa: PTH112
         elif reference.use == "write":
             self._note_write(text)
         elif reference.use != "import":

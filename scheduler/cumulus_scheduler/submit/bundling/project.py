@@ -1,12 +1,11 @@
 """The snapshot of a whole project: what git does not ignore, and what the job names besides."""
 
 import os
+import re
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib.util import find_spec
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from cumulus_scheduler.environments.selection import Patterns, is_clutter, walk
 from cumulus_scheduler.submit.bundling.code import EXCLUDED, Bundle, is_within, size_or_obstacle, too_large
 
 MOST_FILES = 100_000
+_BETWEEN_NAMES = re.compile(r"""[\s=<>|&;()"']+""")
 _MARKS = ((".project-root", ".git"), ("pyproject.toml", "setup.py"))
 
 
@@ -36,7 +36,7 @@ class Project:
     def for_command(self, words: Sequence[str]) -> Bundle:
         """A file that git ignores travels if a word or a pattern names it, and a folder only by a pattern."""
         included = Patterns("include_patterns", self.include)
-        texts = {text for word in words for text in (word, word.partition("=")[2])}
+        texts = {text for word in words for text in (word, word.partition("=")[2], *_BETWEEN_NAMES.split(word))}
         paths = (Path(os.path.normpath(self.cwd / text)) for text in texts if not text.startswith("/"))
         named = {path for path in paths if self.root in path.parents and os.path.isfile(path)}  # noqa: PTH113
         matching = [file for file in walk(self.cwd) if included.matches(self._from_cwd(file))] if self.include else []
@@ -47,11 +47,19 @@ class Project:
 
     def around(self, script: Path, found: Bundle) -> Bundle:
         """With all that was `found` for the script alone, where the script will look for it."""
-        start = self.cwd.relative_to(self.root)
+        project = replace(self, cwd=found.root) if found.needs_own_folder else self
+        start = project.cwd.relative_to(self.root)
         more = {file.relative_to(self.root): file for file in found.sources.values() if self.root in file.parents}
-        more |= {start / name: file for name, file in found.sources.items() if name in found.found_from_start}
+        if found.needs_own_folder:
+            more |= {start / name: file for name, file in found.sources.items()}
         folders = [start / name for name in found.folders]
-        return self._bundle(script, script.parent, more, set(more.values()), dict(found.left_out), folders)
+        bundle = project._bundle(script, script.parent, more, set(more.values()), dict(found.left_out), folders)
+        if found.needs_own_folder:
+            taken = [*bundle.sources, *bundle.folders, *bundle.links]
+            links = {start / name: path for name, path in found.links.items()}
+            free = {name: path for name, path in links.items() if not any(is_within(other, [name]) for other in taken)}
+            return replace(bundle, links={**bundle.links, **free})
+        return bundle
 
     def _bundle(
         self,
@@ -68,6 +76,9 @@ class Project:
         if len(own) > MOST_FILES:
             fix = "Use its data in place with the option data, or name a smaller folder as project."
             raise InputError("project", str(self.root), f"has over {MOST_FILES:,} files", fix)
+        # Building a package leaves files in it that git ignores, such as _version.py and extensions.
+        packages = [file.parent for file in own if file.name == "__init__.py"]
+        own += [file for folder in packages for file in folder.iterdir() if file.suffix in (".py", ".so")]
         sources, sizes = {}, {}
         for name, file in sorted(({file.relative_to(self.root): file for file in own} | more).items()):
             if is_within(name, links):
@@ -93,7 +104,7 @@ class Project:
             size_bytes=sum(sizes.values()),
             left_out=dict(sorted(left_out.items())),
             links=links,
-            import_folders=tuple(name for name in (".", "src") if _is_imported_from(self.root / name, self.root)),
+            is_project=True,
         )
 
     def _from_cwd(self, file: Path) -> str:
@@ -126,17 +137,3 @@ def _unignored(root: Path, data: Sequence[Path]) -> Iterator[Path]:
             yield from _unignored(path, data) if (path / ".git").exists() else walk(path)
         elif is_clean[path] and os.path.lexists(path):
             yield path
-
-
-def _is_imported_from(folder: Path, root: Path) -> bool:
-    """An installed project must be imported from the snapshot. Its root may be, unless that would hide a library."""
-    modules = [*(path.parent for path in folder.glob("*/__init__.py")), *folder.glob("*.py")]
-    origins = []
-    for name in {path.name.removesuffix(".py") for path in modules}:
-        if name.isidentifier() and name not in sys.modules:
-            spec = find_spec(name)
-            origins.append(spec and spec.origin)
-        elif name in sys.modules and name not in ("__main__", "__init__"):
-            origins.append(getattr(sys.modules[name], "__file__", "built-in"))
-    is_own = [Path(origin).is_relative_to(root) and "-packages" not in origin for origin in origins if origin]
-    return all(is_own) if folder == root else any(is_own) and not (folder / "__init__.py").exists()

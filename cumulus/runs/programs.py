@@ -1,0 +1,46 @@
+"""Telling apart the programs of a job that is a command, so that none resumes from another's checkpoints."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from cumulus.process.ranks import global_rank
+from cumulus.runs.attempt import Attempt
+from cumulus.storage.locks import ProcessLock
+
+_OF_ONE_RANK = re.compile(r"--local[-_]rank=|hydra\.(run\.dir|job\.name|output_subdir)=")
+
+
+def of_this_program(attempt: Attempt) -> Attempt:
+    if "CUMULUS_IS_COMMAND" not in os.environ:
+        return attempt
+    return replace(attempt, checkpoint_url=f"{attempt.checkpoint_url}/{_name(attempt.folder.path, attempt.number)}")
+
+
+@cache
+def _name(job: Path, attempt: int) -> str:
+    """By its arguments, and by how often the command has started it with those in this attempt."""
+    arguments = [word for word in sys.argv if not _OF_ONE_RANK.match(word)]
+    digest = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()[:12]
+    folder = job / "programs" / digest
+    start = f"{attempt}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}-{global_rank()}"
+    for count in itertools.count(1):
+        running = ProcessLock(folder / f"{start}-{count}.lock")
+        if not running.acquire():
+            (folder / "side-by-side").touch()
+        elif (begun := running.path.with_suffix(".begun")).exists():
+            running.release()
+        else:
+            begun.touch()
+            break
+    if not (folder / "side-by-side").exists():
+        return f"program-{digest}-{count}"
+    # Which of them starts first is chance.
+    print("Cumulus cannot resume programs that run side by side with the same arguments.", file=sys.stderr)
+    return f"program-{digest}-{count}-attempt-{attempt}"
