@@ -159,7 +159,8 @@ class Table:
 def _delimiter(lines: list[str], candidates: list[str]) -> str:
     from clevercsv import Detector
 
-    dialect = Detector().detect("\n".join(line[:_SAMPLED_CHARACTERS] for line in lines), candidates)
+    sample = "\n".join(line[:_SAMPLED_CHARACTERS] for line in lines).replace("\0", "")  # It raises on a NUL.
+    dialect = Detector().detect(sample, candidates)
     return (dialect and dialect.delimiter) or candidates[0]
 
 

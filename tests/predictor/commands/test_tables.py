@@ -171,6 +171,7 @@ def test_every_row_of_the_measurement_table_is_read(capsys):
     [
         ("a.tsv", "model\tbatch_size\tlayers (q, k, v)\nsmall\t8\t1, 2, 3"),
         ("a.csv", "model;batch_size;loss (train, val, test)\nsmall;8;1, 2, 3"),
+        ("a.csv", "model,batch_size,note\nsmall,8,a\0b"),
         ("a.yaml", "- model: small\n  batch_size: 8\n  note: \u201cbaseline\u201d"),
     ],
 )
