@@ -52,9 +52,9 @@ class Job:
         record["spec"] = spec = {**vars(self.spec), **record.pop("backend_options")}
         for name in ("rehearse", "project", "cwd", "data"):  # These have done their work.
             del spec[name]
-        if self.spec.command or self.spec.after or self.project_root:
+        if self.spec.command or self.spec.after or self.project_root or not self.spec.attach:
             return record, FORMAT_VERSION
-        del spec["command"], spec["after"], record["start_folder"], record["project_root"]
+        del spec["command"], spec["after"], spec["attach"], record["start_folder"], record["project_root"]
         return record, 1
 
     @classmethod

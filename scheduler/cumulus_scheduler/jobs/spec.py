@@ -61,6 +61,7 @@ class JobSpec(OptionSet):
 
     priority: int = option(5, "A whole number from 1 to 10; higher goes first and may evict lower.", ge=1, le=10)
     preemptible: bool = option(True, "Whether other jobs may evict this one.")
+    attach: bool = option(True, "Whether a Lightning or transformers Trainer gets Cumulus's callback by itself.")
     retries: int = option(0, "How often to run a failed script again, up to 100.", ge=0, le=100)
     time_limit: str | float | None = option(None, "The longest that it may run, such as '2h'; on Slurm, at a stretch.")
 
