@@ -1,5 +1,6 @@
 """A run's event log: JSON lines, in one file for each writer, so that writers on different nodes need no lock."""
 
+import copy
 import heapq
 import logging
 import time
@@ -43,6 +44,16 @@ class EventLog:
         self._path = folder.events / f"{writer or uuid.uuid4().hex[:12]}.jsonl"
         self._attempt, self._strict = attempt, strict
         self._warned = False
+        self._fit: dict[str, object] = {}
+
+    def of_fit(self, key: str, title: str) -> "EventLog":
+        """A log whose parameters, metrics and tags belong to one fit. If a run has several, each is a child run.
+
+        `key` is the same in every attempt and process, and differs between fits. `title` is for people.
+        """
+        log = copy.copy(self)
+        log._fit = {"fit": [key, title]}
+        return log
 
     def params(self, values: Mapping[str, object]) -> None:
         self.append("params", values={str(key): str(value) for key, value in values.items()})
@@ -73,7 +84,7 @@ class EventLog:
         self.append("artifact", name=name)
 
     def append(self, kind: str, **fields: Any) -> None:
-        record = {"kind": kind, "time": time.time(), "attempt": self._attempt, **fields}
+        record = {"kind": kind, "time": time.time(), "attempt": self._attempt, **self._fit, **fields}
         try:
             append_lines(self._path, encode_record(record, FORMAT_VERSION))
         except OSError as error:
