@@ -54,12 +54,8 @@ class StandaloneRun:
         self._home = Home.locate().create()
         for private in (self._home.runs, self._home.checkpoints):  # The user may have made the home, open to all.
             private.mkdir(mode=0o700, exist_ok=True)
-        file, arguments = _command()
         traits = traits or {}
-        # A named folder may be reached from another machine, where the same script has another path.
-        place = [str(file), str(_STARTED_IN)] if root is None else [file.name]
-        command = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID")]
-        folder = Location.parse("checkpoint folder", root or self._home.checkpoints)
+        file, command, folder = _whereabouts(root)
         slots = folder / _name(file, [*command, {**label, **traits}])
         self._last = LastRun(self._home, _name(file, [*command, label, folder.url]))
         # Slurm repeats the command as it was, and a request to start fresh was meant for the first time only.
@@ -133,6 +129,23 @@ class StandaloneRun:
         return Attempt(
             folder=RunFolder(self._home.runs / slot.run_id), number=slot.attempt, checkpoint_url=location.url
         )
+
+
+def has_runs(label: Mapping[str, object], traits: Mapping[str, object], root: str | None) -> bool:
+    """Whether this command has ever opened a `StandaloneRun` with these."""
+    file, command, folder = _whereabouts(root)
+    slots = folder / _name(file, [*command, {**label, **traits}])
+    with slots.must_be_writable("checkpoint folder"):
+        return bool(slot_numbers(slots))
+
+
+def _whereabouts(root: "str | os.PathLike[str] | None") -> tuple[Path, list[object], Location]:
+    """The script, what tells its command from others, and the folder of all commands."""
+    file, arguments = _command()
+    # A named folder may be reached from another machine, where the same script has another path.
+    place = [str(file), str(_STARTED_IN)] if root is None else [file.name]
+    command: list[object] = [place, arguments, os.environ.get("SLURM_ARRAY_TASK_ID")]
+    return file, command, Location.parse("checkpoint folder", root or Home.locate().checkpoints)
 
 
 def _name(script: Path, facts: object) -> str:

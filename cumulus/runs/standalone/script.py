@@ -19,6 +19,8 @@ class Script:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     finished_fits: Counter[str] = field(default_factory=Counter)
     """By class of module."""
+    finished_summaries: list[tuple[str, str]] = field(default_factory=list)
+    """Checksums of where each of those was called, and of what it trained."""
     is_catching_up: bool = False
     """It is passing through runs that an interrupted execution had finished."""
 
