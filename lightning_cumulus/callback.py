@@ -7,8 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from cumulus.errors import CumulusError
-from lightning_cumulus.adapter import intercept_fits
-from lightning_cumulus.launch import Supervised, around_fit
+from lightning_cumulus.launch import Supervised, intercept
 from lightning_cumulus.options import Options
 
 
@@ -20,7 +19,7 @@ class CumulusCallback(Callback, Supervised):
 
     Args:
         checkpoint_dir: A folder or an fsspec URL. By default the job's own, or one in CUMULUS_HOME.
-        name: Tells this fit from the script's others. By default they are told apart by their order.
+        name: Tells this fit from the script's others. By default the line that calls `fit` and its loops do.
         every_n_steps: Also save after this many optimizer steps.
         every_seconds: Also save after this much time. None turns it off.
         keep_last: How many of the newest checkpoints are kept.
@@ -37,8 +36,8 @@ class CumulusCallback(Callback, Supervised):
         checkpoint_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
         every_n_steps: int | None = None,
-        every_seconds: float | None = 300.0,
-        keep_last: int = 2,
+        every_seconds: float | None = Options.every_seconds,
+        keep_last: int = Options.keep_last,
         keep_epochs: Sequence[int] = (),
         skip_parameters: Sequence[str] = (),
         skip_frozen: bool = False,
@@ -57,7 +56,7 @@ class CumulusCallback(Callback, Supervised):
             resume=resume,
             requeue=requeue,
         )
-        intercept_fits(around_fit)  # `pytorch_lightning` may have been imported since this module was.
+        intercept()  # `pytorch_lightning` may have been imported since this module was.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not self.is_supervised:
@@ -65,32 +64,5 @@ class CumulusCallback(Callback, Supervised):
                 "CumulusCallback came too late for this fit. Import lightning_cumulus before calling it."
             )
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self.fit and self.fit.memory:
-            self.fit.memory.batch_starts(batch)
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        self._enter("backward")
-
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._enter("optimizer")
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._enter("validation")
-        if self.fit and self.fit.saving:
-            self.fit.saving.validation_starts()
-
-    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if self.fit and self.fit.saving:
-            self.fit.saving.validation_batch_starts()
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.fit and self.fit.saving:
-            self.fit.saving.validation_ends()
-
-    def _enter(self, phase: str) -> None:
-        if self.fit and self.fit.memory:
-            self.fit.memory.enter(phase)
-
-
-intercept_fits(around_fit)
+intercept()

@@ -5,8 +5,8 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from cumulus.errors import InputError
@@ -24,45 +24,58 @@ from cumulus.training.saving.writer import Draft, Writer
 from cumulus.vram.meter import is_out_of_memory
 from cumulus.vram.watch import MemoryWatch
 from lightning_cumulus.adapter import Internals
+from lightning_cumulus.marks import FitMarks
 from lightning_cumulus.options import Options
 from lightning_cumulus.profiling import watch_memory
-from lightning_cumulus.run import open_run, starts_from_same_place, traits_of
+from lightning_cumulus.run import RunFinder, traits_of
 from lightning_cumulus.saving import Saving
+from lightning_cumulus.state.best_models import BestModels
 from lightning_cumulus.state.progress import Progress, Stage
 from lightning_cumulus.tracking import Tracker
 
+_PHASES = {
+    "on_before_backward": "backward",
+    "on_before_optimizer_step": "optimizer",
+    "on_validation_start": "validation",
+}
+
 logger = logging.getLogger("cumulus")
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    """What the script has asked for."""
+
+    script: Script
+    marks: FitMarks
+    ckpt_path: object
+    weights_only: bool | None
 
 
 class Fit:
     """It is made once the process group exists, and before any logger has started a run."""
 
     def __init__(
-        self,
-        internals: Internals,
-        options: Options,
-        flag: StopFlag,
-        script: Script,
-        *,
-        ckpt_path: object,
-        weights_only: bool | None,
+        self, internals: Internals, options: Options, flag: StopFlag, request: FitRequest, *, attached: bool
     ) -> None:
+        """`attached` means that the script has no callback."""
         self._internals, self._trainer, self._options, self._flag = internals, internals.trainer, options, flag
-        self._script, self._trusts_ckpt_path = script, weights_only is False
-        self._ckpt_path = _normalised(ckpt_path)
+        self._script, self._trusts_ckpt_path = request.script, request.weights_only is False
+        self._ckpt_path, self._is_attached = _normalised(request.ckpt_path), attached
         self.ranks = Ranks(self._trainer.world_size, internals.collective_timeout())
         self._layout: SingleFile = getattr(self._trainer.strategy, "checkpoint_layout", SingleFile)(self.ranks)
-        self._unplaced = [callback for callback in internals.model_checkpoints() if callback.dirpath is None]
+        self._best_models = BestModels(internals, self.ranks)
         self._progress = Progress(internals, self.ranks, options, flag)
         self._run: Run | None = None
         self._tracker: Tracker | None = None
         self._loaded: dict[str, Any] = {}
         self._rank_state: dict[str, Any] | None = None
         self._where = self._model_layout = ""
-        self._has_trained = self._is_restoring = False
+        self._has_trained = self.is_restoring = False
         self.saving: Saving | None = None
         self.memory: MemoryWatch | None = None
-        self._module_name = type(self._trainer.lightning_module).__qualname__
+        # Processes of one launch that do not train together are separate runs.
+        self._marks = request.marks.named(options.name, global_rank() if self.ranks.size == 1 else 0)
         self._identity = traits_of(self._trainer, internals.given_loaders())
         self._open()
         if self._tracker is not None:
@@ -85,7 +98,7 @@ class Fit:
             self._tracker.pause_loggers()
 
     def fail(self, error: BaseException) -> None:
-        if self._is_restoring and self.ranks.is_first and isinstance(error, Exception):
+        if self.is_restoring and self.ranks.is_first and isinstance(error, Exception):
             logger.error(
                 "Could not resume from %s. The script must build the model and the optimizers as they were when that "
                 "was saved; `on_load_checkpoint` can add what training had added.%s",
@@ -121,18 +134,9 @@ class Fit:
         self.ranks.close()
 
     def _open(self) -> None:
-        def continues(metadata: dict[str, Any]) -> bool:
-            same_model = self._model_layout in ("", metadata["layout"])
-            return same_model and starts_from_same_place(metadata, self._ckpt_path)
-
         def open_on_first() -> Any:
-            # Processes of one launch that do not train together are separate runs.
-            copy = global_rank() if self.ranks.size == 1 else 0
-            label: list[object] = [
-                self._options.name or [self._module_name, self._script.finished_fits[self._module_name]],
-                copy,
-            ]
-            self._run, opened = open_run(self._options, self._script, label, self._identity, continues)
+            finder = RunFinder(self._options, self._script, self._marks, self._identity)
+            self._run, opened = finder.open(model_layout=self._model_layout, ckpt_path=self._ckpt_path)
             return opened
 
         with Generators().preserved():
@@ -146,26 +150,51 @@ class Fit:
     def _choose_checkpoint(self, path: Any, load: Callable[[], dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
         self._settle_run()
         self.memory = watch_memory(self._trainer, self.opened.attempt, self.ranks.rank)
+        self._internals.watch_hooks(self._hear)
         if self._tracker is not None:
             self._tracker.remember_loggers()
+        later = self._later_checkpoint(path, load)
         if (newest := self.opened.newest) is None:
-            self._where, checkpoint = str(path), load()
+            self._where, checkpoint = str(path), later or load()
             self._accept(checkpoint, is_own=False, base=dict)
         else:
-            self._where, self._is_restoring = (newest.location / MAIN_FILE).url, True
+            self._where, self.is_restoring = (newest.location / MAIN_FILE).url, True
             with Generators().preserved():
                 checkpoint = self._layout.read(newest)
             self._accept(checkpoint, is_own=True, base=lambda: load()["state_dict"] if path else {})
-            self._keep_model_checkpoint_folders(checkpoint)
+            self._progress.note_differences(self._best_models.keep(checkpoint))
+            self._progress.note_differences(self._marks.doubts(newest) if self.ranks.is_first else [])
             self._internals.restore_after_finders(self._where, self._loaded)
         self._progress.expect_resume(self._rank_state is not None)
         return (self._where if checkpoint else path), dict(checkpoint)
+
+    def _later_checkpoint(self, path: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+        """A script that resumes by itself, and never asked for our checkpoints, must lose no work to them."""
+        newest = self.opened.newest
+        if not (self._is_attached and path and newest) or newest.metadata["stage"] == "finished":
+            return None
+        try:
+            with Generators().preserved():
+                checkpoint = load()
+        except Exception as error:  # Lightning's own save can be cut short.
+            logger.warning("The script's checkpoint %s cannot be read: %s", path, error)
+            checkpoint = {}
+        step = -self.ranks.largest(-int(checkpoint.get("global_step", 0)))[0]
+        if step <= newest.metadata["step"]:
+            return None
+        self.opened = replace(self.opened, newest=None)
+        if self.ranks.is_first:
+            self.opened.attempt.events.note(
+                f"resumed at step {step} from the script's own {path}, which is later than Cumulus's checkpoint; "
+                "that is only as exact as Lightning's own resume"
+            )
+        return checkpoint
 
     def _settle_run(self) -> None:
         """Only now are the layers there that `setup` and `configure_model` build. Other ones mean another run."""
         self._model_layout = self.ranks.from_first(lambda: identity.layout(self._trainer.lightning_module))
         newest = self.opened.newest
-        if newest is not None and newest.metadata["layout"] != self._model_layout and not self.opened.is_scheduled:
+        if newest is not None and newest.metadata["layout"] != self._model_layout:
             if self._run is not None:
                 logger.warning("Not resuming %s, since the model's parameter shapes differ.", newest.location.url)
                 self._run.close("preempted", "not resumed, since the model has changed")
@@ -186,12 +215,14 @@ class Fit:
             self._progress.prepare(checkpoint)
         self._loaded = checkpoint
 
-    def _keep_model_checkpoint_folders(self, checkpoint: dict[str, Any]) -> None:
-        """A logger's new version moves the default folder, and `ModelCheckpoint` would then forget its best models."""
-        for callback in self._unplaced:
-            folder = checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath")
-            if folder and self.ranks.from_first(Path(folder).is_dir):
-                callback.dirpath = folder
+    def _hear(self, hook: str, *arguments: Any) -> None:
+        if self.memory is not None:
+            if hook == "on_train_batch_start":
+                self.memory.batch_starts(arguments[0])
+            elif hook in _PHASES:
+                self.memory.enter(_PHASES[hook])
+        if self.saving is not None:
+            self.saving.hear(hook)
 
     def _train(self, lightnings_loop: Callable[[], None]) -> None:
         internals, attempt = self._internals, self.opened.attempt
@@ -200,7 +231,9 @@ class Fit:
         if self.opened.newest is not None:
             store.resumed_from(self.opened.newest)
         writer = Writer(store, self._layout, attempt.events if self.ranks.is_first else None)
-        self.saving = Saving(internals, self._options, self.ranks, self._flag, writer, self._draft)
+        self.saving = Saving(
+            internals, self._options, self.ranks, self._flag, writer, self._draft, may_fail=not self._is_attached
+        )
         internals.watch_batches(before=self._before_batch, after=self._after_batch)
         if self._tracker is not None:
             self._tracker.log_parameters()
@@ -219,7 +252,7 @@ class Fit:
         state.clear()
         if self.opened.newest is not None:
             self.saving.is_saved_at(stage)
-        self._is_restoring = False
+        self.is_restoring = False
         notices = self._progress.notices()
         if self.ranks.is_first:
             self._announce_resume(stage, notices)
@@ -260,6 +293,7 @@ class Fit:
             "batch": self._internals.batches_done,
             "step": self._trainer.global_step,
             "layout": self._model_layout,
+            "fit": self._marks.record(),
             "ckpt_path": self.opened.newest.metadata["ckpt_path"] if self.opened.newest else self._ckpt_path,
             "own_folders": [
                 self.opened.attempt.checkpoint_url,

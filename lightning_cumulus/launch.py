@@ -1,6 +1,7 @@
 """What surrounds a call of `Trainer.fit`: signals from its first instant, and the exit status through any launcher."""
 
 import atexit
+import inspect
 import logging
 import signal
 import subprocess
@@ -19,9 +20,13 @@ from cumulus.errors import CumulusError
 from cumulus.process import signals
 from cumulus.runs.attempt import PREEMPTED_EXIT_CODE
 from cumulus.runs.standalone.script import Script
+from cumulus.training import attachment
 from cumulus.training.requeue import requeue_slurm_job
-from lightning_cumulus.adapter import Internals, check_version, patched
-from lightning_cumulus.fit import Fit, check_strategy
+from cumulus.training.state.outline import is_library
+from lightning_cumulus import attaching
+from lightning_cumulus.adapter import Internals, check_version, intercept_fits, patched
+from lightning_cumulus.fit import Fit, FitRequest, check_strategy
+from lightning_cumulus.marks import FitMarks
 from lightning_cumulus.options import Options
 from lightning_cumulus.saving import Stopped
 
@@ -35,27 +40,46 @@ _script = Script()
 class Supervised:
     """The part of the callback that this module needs."""
 
-    options: Options
-    fit: Fit | None = None
+    options = Options()
     is_supervised = False
     last_checkpoint: str | None = None
     """After a fit, the path or URL of its final checkpoint."""
 
 
+def intercept() -> None:
+    """From now on the fits of each Lightning package that has been imported come by here."""
+    intercept_fits(around_fit)
+
+
 def around_fit(launch: Callable[..., Any], trainer: Any, function: Any, *arguments: Any, **options: Any) -> Any:
-    """Trainers without the callback, and calls other than `fit`, pass through unchanged."""
+    """Calls other than `fit` pass through unchanged. So do trainers without the callback, except in a job."""
     if trainer.state.fn != "fit":
         return launch(trainer, function, *arguments, **options)
+    module, has_callback = arguments[0], hasattr(trainer.strategy, "default_callback") or bool(_callbacks(trainer))
+    attaches = not has_callback and attachment.is_wanted()
+    may_be_ours = has_callback or attaches or not is_library(module.configure_callbacks)
     with ExitStack() as stack:
-        internals, kind = Internals(trainer, stack), type(arguments[0]).__qualname__
-        is_ours = hasattr(trainer.strategy, "default_callback") or _callbacks(trainer)
-        if is_ours and not internals.is_trial():
+        try:
+            if attaches:
+                _check_attachable(trainer)
+            internals = Internals(trainer, stack)
+            marks = _take_marks(internals, *arguments) if may_be_ours and not internals.is_trial() else None
+        except Exception as error:
+            if not attaches:
+                raise
+            attaching.decline(error)
+            internals = None
+        if internals is None:
+            return launch(trainer, function, *arguments, **options)
+        if marks is not None and (has_callback or attaches):
             stack.enter_context(signals.held_back())
             if internals.spawns_ranks():
                 stack.enter_context(_relaying_to_spawned_ranks(trainer.strategy.launcher))
-        result = launch(trainer, partial(_fit_on_rank, trainer, function, _script), *arguments, **options)
+        on_rank = partial(_fit_on_rank, trainer, function, _script, marks, attaches)
+        result = launch(trainer, on_rank, *arguments, **options)
         if not internals.is_trial() and not isinstance(result, Stopped):
-            _script.finished_fits[kind] += 1
+            _script.finished_fits[type(module).__qualname__] += 1
+            _script.finished_summaries += [marks.summary()] if marks else []
     if isinstance(result, Stopped):
         _exit_preempted()
     return result
@@ -65,27 +89,54 @@ def _callbacks(trainer: Any) -> list[Supervised]:
     return [callback for callback in trainer.callbacks if isinstance(callback, Supervised)]
 
 
-def _fit_on_rank(trainer: Any, function: Callable[..., Any], script: Script, *arguments: Any) -> Any:
+def _check_attachable(trainer: Any) -> None:
+    attaching.check_not_detached()
+    check_version(trainer)
+    check_strategy(Internals(trainer, ExitStack()))
+
+
+def _take_marks(internals: Internals, module: Any, train: Any, _: Any, datamodule: Any, *rest: Any) -> FitMarks:
+    if isinstance(train, internals.lightning().LightningDataModule):
+        train, datamodule = None, train
+    return FitMarks.take(internals.trainer, module, internals.flattened(train), datamodule, _script.finished_summaries)
+
+
+def _fit_on_rank(
+    trainer: Any, function: Callable[..., Any], script: Script, marks: FitMarks | None, attaches: bool, *arguments: Any
+) -> Any:
     """Returns `Stopped` instead of raising it, since Lightning would report any exception as a failure."""
     with ExitStack() as stack:
-        rank = _Rank(Internals(trainer, stack), stack, script, arguments)
+        internals = Internals(trainer, stack)
+        *data, ckpt_path, weights_only = arguments
+        request = marks and FitRequest(script, marks, ckpt_path or internals.given_ckpt_path(), weights_only)
+        rank = _Rank(internals, stack, request, attaches=attaches)
+        if request and ckpt_path == "hpc" and not internals.has_hpc_checkpoint():
+            ckpt_path = None  # We save in place of Lightning's handler, so it would never find one.
         try:
-            result = function(*arguments)
+            result = function(*data, ckpt_path, weights_only)
             rank.finish()
         except Stopped as stopped:
             return rank.stop(stopped)
         except BaseException as error:
-            if rank.fit is not None:
-                rank.fit.fail(error)
+            rank.fail(error)
             raise
     return result
 
 
 class _Rank:
-    def __init__(self, internals: Internals, stack: ExitStack, script: Script, arguments: tuple[Any, ...]) -> None:
-        self._internals, self._stack, self._script, self._arguments = internals, stack, script, arguments
+    def __init__(self, internals: Internals, stack: ExitStack, request: FitRequest | None, *, attaches: bool) -> None:
+        """There is no `request` for a trial, or for a fit that is none of ours."""
+        self._internals, self._stack, self._request, self._attaches = internals, stack, request, attaches
         self.fit: Fit | None = None
         internals.once_callbacks_are_known(self._take_over)
+
+    def fail(self, error: BaseException) -> None:
+        if self.fit is None:
+            return
+        self.fit.fail(error)
+        if self._attaches and self.fit.is_restoring and isinstance(error, Exception):
+            attaching.detach_for_good(error)
+            _exit_preempted()
 
     def finish(self) -> None:
         if self.fit is not None and self.fit.saving is not None:
@@ -104,6 +155,7 @@ class _Rank:
         self.fit.leave_ranks()
         if (bar := internals.trainer.progress_bar_callback) is not None:
             bar.on_exception(internals.trainer, internals.trainer.lightning_module, stopped)
+        self._call_earlier_handler(stopped.number)
         if self.fit.ranks.is_first:
             self._announce(stopped)
         internals.abandon()
@@ -126,23 +178,38 @@ class _Rank:
         else:
             logger.warning("%s. %s. Run the same command again to resume.", cause, saved)
 
+    def _call_earlier_handler(self, number: int) -> None:
+        """A launcher's or the script's, say to upload or to requeue. It runs once the checkpoint is safe."""
+        handler = self._earlier_handlers.get(number)
+        is_ours = isinstance(getattr(handler, "__self__", None), signals.PreemptionFlag)
+        if number == signal.SIGINT or is_ours or not callable(handler):
+            return
+        try:
+            with suppress(SystemExit):  # The exit status must still tell of the preemption.
+                handler(number, inspect.currentframe())
+        except Exception:
+            logger.exception("The earlier handler of %s failed.", signal.Signals(number).name)
+
     def _take_over(self) -> None:
         internals, trainer = self._internals, self._internals.trainer
         if not _callbacks(trainer) and hasattr(trainer.strategy, "default_callback"):
             internals.add_callback(trainer.strategy.default_callback())
-        if not (callbacks := _callbacks(trainer)):
-            return
-        if len(callbacks) > 1:
+        if len(callbacks := _callbacks(trainer)) > 1:
             raise CumulusError("The trainer has more than one CumulusCallback. Give all options to a single one.")
-        self._callback = callbacks[0]
-        self._callback.is_supervised = True
-        self._stack.callback(vars(self._callback).update, fit=None, is_supervised=False)
-        if internals.is_trial():
+        self._attaches &= not callbacks  # The module may have brought one.
+        if not (callbacks or self._attaches) or not (self._request or internals.is_trial()):
             return
-        check_version(internals.lightning().__version__)
+        # One that attaches stays out of `trainer.callbacks`, which a script may index, count or pickle.
+        self._callback = callbacks[0] if callbacks else Supervised()
+        self._callback.is_supervised = True
+        self._stack.callback(setattr, self._callback, "is_supervised", False)
+        if self._request is None:
+            return
+        check_version(trainer)
         check_strategy(internals)
-        requeue_signal = getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None)
-        self._flag = signals.StopFlag({*signals.STOP_SIGNALS, *filter(None, [requeue_signal])})
+        numbers = {*signals.STOP_SIGNALS, *filter(None, [internals.requeue_signal()])}
+        self._earlier_handlers = {int(number): signal.getsignal(number) for number in numbers}
+        self._flag = signals.StopFlag(numbers)
         if not self._flag.install():
             logger.warning("`fit` is not on the main thread, so it saves periodically but not on a signal.")
         self._stack.callback(self._flag.uninstall)
@@ -151,15 +218,19 @@ class _Rank:
         internals.once_ranks_have_met(self._open)
 
     def _open(self) -> None:
-        *_, ckpt_path, weights_only = self._arguments
-        self.fit = self._callback.fit = Fit(
-            self._internals,
-            self._callback.options,
-            self._flag,
-            self._script,
-            ckpt_path=ckpt_path or self._internals.given_ckpt_path(),
-            weights_only=weights_only,
-        )
+        assert self._request is not None
+        try:
+            self.fit = Fit(self._internals, self._callback.options, self._flag, self._request, attached=self._attaches)
+        except Exception as error:
+            if not self._attaches:
+                raise
+            attaching.decline(error)
+            self._stack.close()
+            if self._flag.received:
+                signal.raise_signal(self._flag.received)
+        else:
+            if self._attaches and self.fit.ranks.is_first and not self._request.script.finished_summaries:
+                attaching.announce()
 
 
 def _outlive(ranks: list["subprocess.Popen[bytes]"]) -> None:

@@ -10,16 +10,16 @@ from cumulus.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    checkpoint_dir: str | None
-    name: str | None
-    every_n_steps: int | None
-    every_seconds: float | None
-    keep_last: int
-    keep_epochs: tuple[int, ...]
-    skip_parameters: tuple[str, ...]
-    skip_frozen: bool
-    resume: bool
-    requeue: bool
+    checkpoint_dir: str | None = None
+    name: str | None = None
+    every_n_steps: int | None = None
+    every_seconds: float | None = 300.0
+    keep_last: int = 2
+    keep_epochs: tuple[int, ...] = ()
+    skip_parameters: tuple[str, ...] = ()
+    skip_frozen: bool = False
+    resume: bool = True
+    requeue: bool = True
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":

@@ -1,18 +1,28 @@
 """Finding a fit's run and its newest checkpoint."""
 
+import itertools
+import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from cumulus.runs.attempt import Attempt
 from cumulus.runs.run import Run
+from cumulus.runs.standalone.run import has_runs
 from cumulus.runs.standalone.script import Script
 from cumulus.storage.checkpoints import Checkpoint, CheckpointStore
+from cumulus.storage.locations import Location
 from cumulus.training.identity import describe_loader, digest, hyperparameters, layout
+from lightning_cumulus.marks import FitMarks
 from lightning_cumulus.options import Options
 
 _STANDALONE_STORE = "fit"
+_STORE_BY_ORDER = re.compile(r"fit-[0-9a-f]{8}")
+
+logger = logging.getLogger("cumulus")
 
 
 @dataclass(frozen=True)
@@ -25,35 +35,100 @@ class Opened:
     is_scheduled: bool
 
 
-def open_run(
-    options: Options,
-    script: Script,
-    label: list[object],
-    traits: Mapping[str, object],
-    continues: Callable[[dict[str, Any]], bool],
-) -> tuple[Run, Opened]:
-    """On the first rank. `label` tells a script's fits apart. `continues` judges an earlier run's newest metadata."""
+class RunFinder:
+    """Works on the first rank. The first release knew a fit by its order, so its checkpoints are found by that."""
 
-    def is_resumable(attempt: Attempt, finished: bool) -> bool:
-        saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
-        return continues(saved[0].metadata) if saved else not finished
+    def __init__(self, options: Options, script: Script, marks: FitMarks, traits: Mapping[str, object]) -> None:
+        self._options, self._script, self._marks, self._traits = options, script, marks, traits
+        self._in_job = Attempt.from_environment() is not None
+        self._passed_over: list[str] = []
 
-    root, resume = options.checkpoint_dir, options.resume
-    run = Run({"fit": label}, traits, root=root, resume=resume, alone=True, script=script, resumable=is_resumable)
-    name = f"fit-{digest(label)[:8]}" if run.is_scheduled else _STANDALONE_STORE
-    try:
-        store = run.attempt.checkpoints(name, keep=options.keep_last)
-        store.claim()
-        opened = Opened(replace(run.attempt), name, store.latest(), run.is_scheduled)
-        run.begin()
-    except BaseException as error:
-        run.fail(error)
-        raise
-    return run, opened
+    def open(self, *, model_layout: str, ckpt_path: str | None) -> tuple[Run, Opened]:
+        """`model_layout` is empty until the module has built all its layers."""
+        options, kind = self._options, str(self._marks.settings["module"])
+        by_order, label = self._label(self._script.finished_fits[kind]), self._label(0)
+        if not self._in_job and has_runs({"fit": by_order}, self._traits, options.checkpoint_dir):
+            label = by_order
+
+        def is_resumable(attempt: Attempt, finished: bool) -> bool:
+            saved = CheckpointStore(f"{attempt.checkpoint_url}/{_STANDALONE_STORE}").committed()
+            if not saved:
+                return not finished
+            is_same = self._is_same(saved[0], model_layout, is_in_order=label == by_order)
+            return is_same and starts_from_same_place(saved[0].metadata, ckpt_path)
+
+        run = Run(
+            {"fit": label},
+            self._traits,
+            root=options.checkpoint_dir,
+            resume=options.resume,
+            alone=True,
+            script=self._script,
+            resumable=is_resumable,
+        )
+        try:
+            name = self._store_in_job(run.attempt, model_layout, by_order) if self._in_job else _STANDALONE_STORE
+            store = run.attempt.checkpoints(name, keep=options.keep_last)
+            store.claim()
+            opened = Opened(replace(run.attempt), name, store.latest(), run.is_scheduled)
+            run.begin()
+        except BaseException as error:
+            run.fail(error)
+            raise
+        if opened.newest is None and self._passed_over:
+            logger.warning(self._passed_over[0])
+            run.attempt.events.note(self._passed_over[0])
+        return run, opened
+
+    def _label(self, order: int) -> list[object]:
+        settings = self._marks.settings
+        return [self._options.name or [settings["module"], order], settings["process"]]
+
+    def _store_in_job(self, attempt: Attempt, model_layout: str, by_order: list[object]) -> str:
+        prefix, first_release = f"fit-{digest(self._marks.settings)}-", f"fit-{digest(by_order)[:8]}"
+        names = _store_names(attempt.checkpoint_url)
+        candidates = (name for name in names if name.startswith(prefix) or _STORE_BY_ORDER.fullmatch(name))
+        saved = _newest(attempt.checkpoint_url, candidates)
+        for name, checkpoint in saved.items():
+            if self._is_same(checkpoint, model_layout, is_in_order=name == first_release):
+                return name
+        if attempt.number > 1:
+            for checkpoint in _left_by_earlier_attempts(attempt.checkpoint_url, attempt.number):
+                self._is_same(checkpoint, model_layout, is_in_order=False)  # To tell the user what differs.
+        return next(name for count in itertools.count(1) if (name := f"{prefix}{count}") not in saved)
+
+    def _is_same(self, checkpoint: Checkpoint, model_layout: str, *, is_in_order: bool) -> bool:
+        metadata = checkpoint.metadata
+        is_finished, same_model = metadata["stage"] == "finished", model_layout in ("", metadata["layout"])
+        if (saved := FitMarks.saved_in(metadata, checkpoint.location.url)) is None:
+            return is_in_order and same_model
+        differences = self._marks.differences(saved, finished=is_finished, in_job=self._in_job)
+        if differences and saved.history == self._marks.history:
+            self._passed_over.append(
+                f"This fit starts from its beginning. The one in {checkpoint.location.url} is kept, and differs in "
+                f"its {' and '.join(differences)}."
+            )
+        return same_model and not differences
+
+
+def _store_names(url: str) -> list[str]:
+    folder = Location.parse("checkpoint folder", url)
+    with folder.must_be_writable("checkpoint folder"):
+        return sorted(name for name in folder.names() if name.startswith("fit-"))
+
+
+def _newest(url: str, names: Iterable[str]) -> dict[str, Checkpoint]:
+    return {name: saved[0] for name in names if (saved := CheckpointStore(f"{url}/{name}").committed())}
+
+
+@cache
+def _left_by_earlier_attempts(url: str, attempt: int) -> list[Checkpoint]:
+    """Read once in an attempt, since a sweep may have thousands."""
+    return list(_newest(url, _store_names(url)).values())
 
 
 def traits_of(trainer: Any, loaders: Sequence[Any]) -> dict[str, object]:
-    """By the names that the user is told when one differs."""
+    """They name a standalone run's folder. The names are those that the user is told when one differs."""
     module, datamodule = trainer.lightning_module, trainer.datamodule
     return {
         "parameter shapes": layout(module),

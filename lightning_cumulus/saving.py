@@ -1,10 +1,12 @@
 """When a fit saves, and when it stops. Both happen only where all ranks agree, between two optimizer steps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from cumulus.process.signals import StopFlag
+from cumulus.storage.checkpoints import SupersededError
 from cumulus.training.agreement import Pace, Ranks
 from cumulus.training.saving.writer import Draft, Writer
 from lightning_cumulus.adapter import Internals
@@ -34,7 +36,11 @@ class Saving:
         flag: StopFlag,
         writer: Writer,
         draft: Callable[[Stage, bool], Draft],
+        *,
+        may_fail: bool,
     ) -> None:
+        """`may_fail` is whether a state that cannot be saved at all ends the fit, rather than being reported."""
+        self._may_fail = may_fail
         self._internals, self._trainer, self._options = internals, internals.trainer, options
         self._ranks, self._flag, self.writer, self._draft = ranks, flag, writer, draft
         self._callbacks = self._trainer.callbacks
@@ -87,15 +93,25 @@ class Saving:
         if number:
             self._stop(number, "after_batch", pinned)
         if pinned or is_step or (is_time and not is_busy):
-            self.writer.write_later(self.writer.copy(self._draft("after_batch", pinned)))
+            with self._attempting():
+                self.writer.write_later(self.writer.copy(self._draft("after_batch", pinned)))
             self.is_saved_at("after_batch")
             self._may_leave_validation = True
         elif hold:
             # Callbacks may swap the weights for a validation, so what a signal during it saves is taken before.
-            self._held = self.writer.copy(self._draft("after_batch", False))
+            with self._attempting():
+                self._held = self.writer.copy(self._draft("after_batch", False))
             self._may_leave_validation = True
 
-    def validation_starts(self) -> None:
+    def hear(self, hook: str) -> None:
+        if hook == "on_validation_start":
+            self._validation_starts()
+        elif hook == "on_validation_batch_start":
+            self._validation_batch_starts()
+        elif hook == "on_validation_end":
+            self._validation_ends()
+
+    def _validation_starts(self) -> None:
         self._just_voted, self._validation_started = False, time.monotonic()
         if self._may_leave_validation and self._ranks.size > 1:
             # A vote after every batch needs every rank to have as many.
@@ -103,13 +119,13 @@ class Saving:
             most, least = self._ranks.largest(*((-1, 0) if count == float("inf") else (int(count), -int(count))))
             self._may_leave_validation = most == -least
 
-    def validation_batch_starts(self) -> None:
+    def _validation_batch_starts(self) -> None:
         if self._may_leave_validation and (number := self._vote()):
             if self._held is not None:
                 self.writer.write_now(self._held)
             self._leave(number)
 
-    def validation_ends(self) -> None:
+    def _validation_ends(self) -> None:
         self._held, self._may_leave_validation = None, False
         self._validation_seconds = time.monotonic() - self._validation_started
 
@@ -120,9 +136,20 @@ class Saving:
     def finish(self) -> None:
         """The end is saved too: if the rest of the script is cut short, its next attempt need not train again."""
         if self._saved_place != self._place("finished"):
-            self.writer.write_now(self._draft("finished", False))
+            with self._attempting():
+                self.writer.write_now(self._draft("finished", False))
             self.is_saved_at("finished")
         self.writer.close()
+
+    @contextmanager
+    def _attempting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._may_fail or isinstance(error, SupersededError):
+                raise
+            if not self.writer.has_failed:
+                self.writer.report(self._trainer.global_step, error)
 
     def _vote(self) -> int:
         return self._ranks.largest(self._flag.received or 0)[0]
@@ -142,7 +169,8 @@ class Saving:
 
     def _stop(self, number: int, stage: Stage, pinned: bool = False) -> NoReturn:
         if self._saved_place != self._place(stage):
-            self.writer.write_now(self._draft(stage, pinned))
+            with self._attempting():
+                self.writer.write_now(self._draft(stage, pinned))
         self._leave(number)
 
     def _leave(self, number: int) -> NoReturn:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 # These follow the machine, and a run may move to another one.
-_MACHINE_SETTINGS = re.compile(r"(.*_)?workers|pin_memory|prefetch_factor")
+MACHINE_SETTINGS = re.compile(r"(.*_)?workers|pin_memory|prefetch_factor")
 
 
 def digest(value: object) -> str:
@@ -53,7 +53,7 @@ def _plain(value: Any) -> object:
     if isinstance(value, str | int | float | None) and not isinstance(value, enum.Enum):
         return value
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items() if not _MACHINE_SETTINGS.fullmatch(str(name))}
+        return {str(name): _plain(item) for name, item in value.items() if not MACHINE_SETTINGS.fullmatch(str(name))}
     if isinstance(value, set | frozenset):
         return sorted(json.dumps(_plain(item), sort_keys=True) for item in value)
     if isinstance(value, list | tuple):

@@ -12,8 +12,15 @@ from cumulus.errors import CumulusError
 SUPPORTED_SERIES = "2.6"
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
+_listeners: dict[int, Callable[..., None]] = {}
 
-def check_version(version: str) -> None:
+
+def package_of(trainer: Any) -> str:
+    return next(name for kind in type(trainer).__mro__ for name in PACKAGES if kind.__module__.startswith(f"{name}."))
+
+
+def check_version(trainer: Any) -> None:
+    version = sys.modules[package_of(trainer)].__version__
     if not re.match(rf"{re.escape(SUPPORTED_SERIES)}\.", version):
         raise CumulusError(
             f"Lightning {version} is not supported: exact resume depends on the inner workings of its loops, and "
@@ -31,6 +38,27 @@ def intercept_fits(around: Callable[..., Any]) -> None:
         launch = getattr(call, "_call_and_handle_interrupt", None)
         if launch is not None and not (isinstance(launch, partial) and launch.func is around):
             call._call_and_handle_interrupt = partial(around, launch)
+
+
+@contextmanager
+def hearing_hooks(call: Any, trainer: Any, listener: Callable[..., None]) -> Iterator[None]:
+    """`listener(name, *arguments)` runs after the callbacks' hooks, without being among the callbacks.
+
+    `call` is Lightning's module of that name. It stays patched, since other threads may have trainers too.
+    """
+    if getattr(call._call_callback_hooks, "func", None) is not _call_hooks:
+        call._call_callback_hooks = partial(_call_hooks, call._call_callback_hooks)
+    _listeners[id(trainer)] = listener
+    try:
+        yield
+    finally:
+        del _listeners[id(trainer)]
+
+
+def _call_hooks(original: Callable[..., None], trainer: Any, hook_name: str, *arguments: Any, **options: Any) -> None:
+    original(trainer, hook_name, *arguments, **options)
+    if listener := _listeners.get(id(trainer)):
+        listener(hook_name, *arguments)
 
 
 def intercept_cluster_detection(strategy_names: Collection[str], choose: Callable[[], Any]) -> None:

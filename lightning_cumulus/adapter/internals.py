@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
-from lightning_cumulus.adapter.entry import PACKAGES, patched
+from lightning_cumulus.adapter.entry import hearing_hooks, package_of, patched
 
 
 class Internals:
@@ -15,9 +15,7 @@ class Internals:
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self.trainer, self.undo = trainer, undo
-        self._package = next(
-            name for kind in type(trainer).__mro__ for name in PACKAGES if kind.__module__.startswith(f"{name}.")
-        )
+        self._package = package_of(trainer)
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
     def lightning(self, module: str = "") -> Any:
@@ -62,6 +60,13 @@ class Internals:
         """Lightning's handler starts a collective at whatever point it interrupts, which hangs the other ranks."""
         self.patch(self.trainer._signal_connector, "register_signal_handlers", lambda _: None)
         self.patch(self._epoch, "_broadcast_sigterm_tensor", lambda _: None)
+
+    def requeue_signal(self) -> Any:
+        """On one device the strategy has no cluster environment, and only the connector knows it."""
+        return getattr(self.trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+
+    def has_hpc_checkpoint(self) -> bool:
+        return self.trainer._checkpoint_connector._hpc_resume_path is not None
 
     def once_ranks_have_met(self, action: Callable[[], None]) -> None:
         """The process group exists, and no logger has made its run yet."""
@@ -141,6 +146,16 @@ class Internals:
         """They run just ahead of the `on_train_start` and the `on_train_epoch_start` hooks."""
         self.before(self._fit, "on_run_start", training)
         self.before(self._fit.epoch_progress, "increment_ready", epoch)
+
+    def watch_hooks(self, listener: Callable[..., None]) -> None:
+        """`listener` gets each hook's name and arguments, except while a finder has set the callbacks aside."""
+        callbacks = self.trainer.callbacks
+
+        def hear(name: str, *arguments: Any) -> None:
+            if self.trainer.callbacks is callbacks:
+                listener(name, *arguments)
+
+        self.undo.enter_context(hearing_hooks(self.lightning("trainer.call"), self.trainer, hear))
 
     def watch_metrics(self, receive: Callable[[dict[str, Any], int], None]) -> None:
         """`receive` gets what a logger would, with or without one."""
@@ -282,11 +297,13 @@ class Internals:
     def given_loaders(self) -> list[Any]:
         """The train loaders that were passed to `fit` directly."""
         source = self._fit._data_source
-        if source.is_module() or source.instance is None:
+        return [] if source.is_module() else self.flattened(source.instance)
+
+    def flattened(self, loaders: Any) -> list[Any]:
+        if loaders is None:
             return []
         combined = self.lightning("utilities").CombinedLoader
-        loaders = source.instance if isinstance(source.instance, combined) else combined(source.instance)
-        return list(loaders.flattened)
+        return list((loaders if isinstance(loaders, combined) else combined(loaders)).flattened)
 
     # Launchers and loggers.
 

@@ -1,7 +1,9 @@
 """The loaders of the training loop, or of the validation loop."""
 
+from contextlib import suppress
 from typing import Any
 
+from cumulus.storage.snapshot import snapshot
 from cumulus.training.data.loaders import Observer, ReplayedLoader, resumable
 from cumulus.training.data.randomness import Generators, States
 from lightning_cumulus.adapter import LoopData
@@ -10,12 +12,15 @@ from lightning_cumulus.adapter import LoopData
 class Feed:
     """Has Lightning iterate resumable stand-ins for a loop's loaders. The script still sees its own."""
 
-    def __init__(self, loop: LoopData, observer: Observer) -> None:
-        self._loop, self._observer, self._dormant = loop, observer, False
+    def __init__(self, trainer: Any, loop: LoopData, observer: Observer) -> None:
+        self._trainer, self._loop, self._observer, self._dormant = trainer, loop, observer, False
         self._loaders: list[ReplayedLoader] = []
         self._built: tuple[int, States] | None = None
         """The epoch and the generators with which the script's `*_dataloader` hook was last called."""
         self._requested: tuple[int, States] | None = None
+        self._built_from: dict[str, Any] | None = None
+        """The DataModule's state before that call, which may move it on, as to the next shard."""
+        self._requested_from: dict[str, Any] | None = None
         loop.intercept(before_request=self._note_request, substitute=self._substitute)
 
     def set_dormant(self, dormant: bool) -> None:
@@ -29,6 +34,7 @@ class Feed:
             return None
         return {
             "built": self._built,
+            "built_from": self._built_from,
             "loaders": [loader.state(in_use=in_use) for loader in self._loaders],
             **self._loop.state(in_use=in_use),
         }
@@ -38,7 +44,9 @@ class Feed:
         if state is None:
             return
         epoch, generators = state["built"]
-        if self._built is None or self._built[0] != epoch:
+        if earlier := state.get("built_from"):
+            self._trainer.datamodule.load_state_dict(earlier)  # The checkpoint's own is loaded again later.
+        if earlier or self._built is None or self._built[0] != epoch:
             with Generators().preserved():
                 Generators().restore(generators)
                 self._loop.build(as_of_epoch=epoch)
@@ -74,7 +82,10 @@ class Feed:
         self._loaders = []
 
     def _note_request(self, epoch: int) -> None:
-        self._requested = epoch, Generators().capture()
+        self._requested, self._requested_from = (epoch, Generators().capture()), None
+        if self._trainer.datamodule is not None and self._trainer.reload_dataloaders_every_n_epochs:
+            with Generators().preserved(), suppress(Exception):  # It may need the loaders that are yet to be made.
+                self._requested_from = snapshot(self._trainer.datamodule.state_dict())
 
     def _substitute(self, loaders: list[Any]) -> list[ReplayedLoader]:
         # A hook that is called again may return the same loader, with its persistent workers still running.
@@ -87,5 +98,5 @@ class Feed:
             dropped.let_go()
         for loader in self._loaders:
             loader.dormant = self._dormant
-        self._built = self._requested
+        self._built, self._built_from = self._requested, self._requested_from
         return self._loaders

@@ -38,7 +38,7 @@ class Progress:
         self._internals, self._trainer, self._ranks, self._options = internals, internals.trainer, ranks, options
         self._differences: list[str] = []
         observer = Observer(self._differences.append, flag.is_set, self._with_progress_bar)
-        self._train, self._validation = (Feed(loop, observer) for loop in loop_data(internals))
+        self._train, self._validation = (Feed(self._trainer, loop, observer) for loop in loop_data(internals))
         self._seed = torch.initial_seed()
         self._optimizer_settings: list[dict[str, Any]] = []
         self._skippable: left_out.Fingerprints = {}
@@ -54,6 +54,9 @@ class Progress:
 
     def expect_resume(self, expected: bool) -> None:
         self._train.set_dormant(expected and not self._internals.finders())
+
+    def note_differences(self, differences: list[str]) -> None:
+        self._differences += differences
 
     def note_start(self, checkpoint: dict[str, Any], where: str) -> None:
         """The model is on its device and in its precision, and has the checkpoint's weights if there is one."""
@@ -79,9 +82,15 @@ class Progress:
 
     def take_down(self, stage: Stage) -> dict[str, Any]:
         """A Lightning checkpoint whose tensors are the live ones. All ranks call this; the first gets all of it."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        randomness = Randomness(trainer)
+        randomness = Randomness(self._trainer)
         generators = randomness.capture()
+        try:
+            return self._checkpoint(stage, generators)
+        finally:
+            randomness.restore(generators)  # A hook that ran for the checkpoint may have drawn from them.
+
+    def _checkpoint(self, stage: Stage, generators: dict[str, Any]) -> dict[str, Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
         packed = self._ranks.gather(packing.pack({"random": generators, **self._own_state(stage)}))
         checkpoint = self._internals.dump_checkpoint()
         # With manual optimisation only the script knows whether it still needs its gradients.
@@ -100,7 +109,6 @@ class Progress:
             "seed": self._seed,
             "optimizer_settings": self._optimizer_settings,
         }
-        randomness.restore(generators)  # A hook that ran for the checkpoint may have drawn from them.
         return checkpoint
 
     def rank_state(self, checkpoint: dict[str, Any], where: str, *, trusted: bool) -> dict[str, Any] | None:

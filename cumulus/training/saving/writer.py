@@ -66,6 +66,13 @@ class Writer:
         finally:
             self._background.release()
 
+    def report(self, step: int, error: Exception) -> None:
+        self.has_failed = True
+        message = f"Could not save step {step} in {self._store.location.url}: {error}. Older checkpoints are kept."
+        logger.error(message)
+        if self._events is not None:
+            self._events.note(message)
+
     def _commit(self, draft: Draft) -> None:
         step = draft.metadata["step"]
         try:
@@ -73,11 +80,7 @@ class Writer:
         except SupersededError:
             raise
         except Exception as error:  # Each filesystem has errors of its own.
-            self.has_failed = True
-            message = f"Could not save step {step} in {self._store.location.url}: {error}. Older checkpoints are kept."
-            logger.error(message)
-            if self._events is not None:
-                self._events.note(message)
+            self.report(step, error)
         else:
             self.has_failed = False
             if self._events is not None:

@@ -13,6 +13,8 @@ from types import ModuleType
 # By module: our module and its function, and what is lost if that fails.
 _HOOKS = {
     "torch": ("cumulus.vram.guard", "guard_process", "cap or profile this process's GPU memory"),
+    "lightning": ("cumulus.integrations.lightning", "attach", "attach to Lightning"),
+    "pytorch_lightning": ("cumulus.integrations.lightning", "attach", "attach to Lightning"),
     "accelerate.commands.launch": (
         "cumulus.integrations.accelerate",
         "tell_launcher",
