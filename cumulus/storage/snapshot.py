@@ -50,6 +50,8 @@ class _Copier:
         return copied
 
     def _copy_tensor(self, tensor: Any, path: str) -> Any:
+        if hasattr(type(tensor), "local_shards"):  # The first FSDP's ShardedTensor, which it gives in host memory.
+            return copy.deepcopy(tensor)
         is_plain = type(tensor) in (self._torch.Tensor, self._torch.nn.Parameter)
         if tensor.layout != self._torch.strided or tensor.is_quantized or not (is_plain or hasattr(tensor, "to_local")):
             return tensor.detach().to("cpu", copy=True)
