@@ -1,14 +1,18 @@
 """Opening MLflow: the database in CUMULUS_HOME, or the server that the user chose."""
 
 import os
+import re
 import uuid
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from cumulus.storage.home import Home
 from cumulus.storage.locks import ProcessLock
+from cumulus.tracking.destination import Destination
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
 
 # MLflow reads these as it is imported. Its default retries keep a dead server's caller waiting for minutes.
 QUIET_ENVIRONMENT = {
@@ -18,10 +22,16 @@ QUIET_ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }
+_SCHEME_OF_A_STORE = re.compile(r"(file|sqlite|postgresql|mysql|mssql)(\+\w+)?")
+
+is_configured = False
+"""Whether this is one of Cumulus's own processes, even if a job has started it."""
 
 
 def configure() -> None:
     """For Cumulus's own processes only, before they import MLflow. A job's MLflow settings are the user's."""
+    global is_configured
+    is_configured = True
     os.environ.update(QUIET_ENVIRONMENT)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
@@ -57,12 +67,38 @@ def open_client(home: Home, uri: str | None) -> "MlflowClient":
 
 
 def is_served(uri: str) -> bool:
-    return uri.startswith(("http://", "https://", "databricks"))
+    """Anything but a database or a folder. Plugins add schemes such as `azureml:` and SageMaker's `arn:`."""
+    scheme, colon, _ = uri.partition(":")
+    return uri == "databricks" or bool(colon and "/" not in scheme and not _SCHEME_OF_A_STORE.fullmatch(scheme))
 
 
 def may_open(uri: str | None) -> bool:
     """SQLite is not safe from several machines, so what a Slurm job has for it waits for the login node."""
     return "SLURM_JOB_ID" not in os.environ or not (uri or "sqlite:").startswith("sqlite:")
+
+
+def is_missing(error: "MlflowException") -> bool:
+    """Whether the store has answered that an id is none of its own."""
+    return error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+
+
+def destination_experiment(
+    client: "MlflowClient", home: Home, destination: Destination, warn: Callable[[str], None]
+) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if (given := destination.experiment_id) is not None:
+        try:
+            if client.get_experiment(given).lifecycle_stage != "deleted":
+                return given
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+        name = destination.experiment
+        warn(
+            f"MLFLOW_EXPERIMENT_ID {given!r} is no experiment of this MLflow, so {name!r} is used. Correct or unset it."
+        )
+    return experiment_id(client, home, destination.experiment)
 
 
 def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:

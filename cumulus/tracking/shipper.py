@@ -14,6 +14,7 @@ from cumulus.storage.locks import ProcessLock
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.destination import ACCESS_PREFIXES, Destination
+from cumulus.tracking.ending import record_kill
 from cumulus.tracking.outbox import follower_lock, outbox, shipper_lock, starting_lock
 from cumulus.tracking.progress import has_news
 
@@ -34,6 +35,7 @@ def ship(home: Home, folder: RunFolder) -> bool:
     with ProcessLock(folder.path / "shipping.lock"):
         if not has_news(folder):
             return False
+        record_kill(folder)
         with _only_access_of(destination):
             Shipment(mlflow_store.open_client(home, destination.uri), home, folder, destination).send()
     return True

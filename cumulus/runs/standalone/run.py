@@ -13,6 +13,7 @@ from pathlib import Path
 from cumulus.errors import InputError
 from cumulus.process.ranks import global_rank, launch_id
 from cumulus.runs.attempt import Attempt
+from cumulus.runs.standalone.aftermath import aftermath
 from cumulus.runs.standalone.last_run import LastRun
 from cumulus.runs.standalone.script import Script, slurm_restarts
 from cumulus.runs.standalone.slots import Slot, choosing_lock, read_slots, slot_numbers
@@ -21,11 +22,15 @@ from cumulus.storage.locations import Location
 from cumulus.storage.locks import ProcessLock
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.destination import Destination
+from cumulus.tracking.ending import has_exited
 from cumulus.tracking.events import Status
+from cumulus.tracking.naming import hydra_overrides, run_name, settings_in, short_id
 from cumulus.tracking.outbox import follow
+from cumulus.tracking.source import git_tags, source_tags
 
 # Hydra, for one, moves each run into a new folder.
 _STARTED_IN = Path.cwd()
+_given_runs: set[str | None] = set()
 
 
 class StandaloneRun:
@@ -72,9 +77,23 @@ class StandaloneRun:
         self.attempt = self._attempt_of(self._location, self._slot)
         self._following: ProcessLock | None = None
         if alone or global_rank() == 0:
-            Destination.from_environment(os.environ, name=file.stem).save_once(self.attempt.folder)
-            self.attempt.events.status("running", f"attempt {self.attempt.number} started")
+            aftermath.end()
+            self._announce()
             self._following = follow(self._home, self.attempt.folder)
+
+    def _announce(self) -> None:
+        attempt, (file, arguments) = self.attempt, _command()
+        name = run_name(file.stem, short_id(attempt.run_id), settings_in(hydra_overrides() or arguments))
+        # Of a script's fits the first gets the run in MLFLOW_RUN_ID, and the others become children of that.
+        is_nested = (given := os.environ.get("MLFLOW_RUN_ID")) in _given_runs
+        _given_runs.add(given)
+        destination = Destination.from_environment(os.environ, name=name)
+        destination.in_given_run(os.environ, is_nested=is_nested).save_once(attempt.folder)
+        # A console script lies where it was installed, and a notebook nowhere.
+        git = git_tags(file.parent, [file]) if file.suffix == ".py" else git_tags(_STARTED_IN, [])
+        attempt.events.tags({**source_tags(str(file)), **git})
+        has_exited(attempt.folder)
+        attempt.events.status("running", f"attempt {attempt.number} started")
 
     def begin(self) -> None:
         """From now until it succeeds, the script counts as unfinished."""
@@ -90,7 +109,10 @@ class StandaloneRun:
                 self._slot.write(self._location)
                 self._last.forget()
             self.attempt.events.status(status, message)
-            self._following.release()
+            if status == "succeeded":
+                aftermath.watch(self.attempt, self._following)
+            else:
+                self._following.release()
             self._following = None
         if self._mark is not None:
             if status == "succeeded":

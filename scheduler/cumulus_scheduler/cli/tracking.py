@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -21,8 +22,11 @@ def ui(
     host: Annotated[str, typer.Option(help="The address to listen on. MLflow's UI has no login.")] = "127.0.0.1",
 ) -> None:
     """Serve MLflow's UI for the runs in CUMULUS_HOME. From another machine: ssh -L 5000:127.0.0.1:5000 HOST."""
+    from importlib.metadata import entry_points
+
     from cumulus.tracking import mlflow_store, outbox
     from cumulus.tracking.destination import Destination
+    from cumulus.tracking.ui import FIRST_PAGE_VARIABLE
 
     destination = Destination.from_environment(os.environ, name="")
     uri = destination.uri
@@ -38,15 +42,17 @@ def ui(
     mlflow_store.configure()
     uri = uri or mlflow_store.default_uri(home)
     outbox.start_shipper(home)
-    experiment = mlflow_store.experiment_id(mlflow_store.open_client(home, uri), home, destination.experiment)
-    # Left to itself, the UI opens on its pages for language-model applications, which list no training runs.
-    page = f"http://{host}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning"
-    print(f"In a few seconds the runs will be at {page}\nCtrl-C stops the server.", flush=True)
+    store = mlflow_store.open_client(home, uri)
+    experiment = mlflow_store.destination_experiment(store, home, destination, partial(typer.echo, err=True))
+    page = os.environ[FIRST_PAGE_VARIABLE] = f"#/experiments/{experiment}/runs?workflowType=machine_learning"
+    print(f"In a few seconds the runs will be at http://{host}:{port}/{page}\nCtrl-C stops the server.", flush=True)
     # With MLflow's defaults the UI alone is 11 processes and over 2 GB.
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     os.chdir(home.root)
     stores = ["--backend-store-uri", uri, "--artifacts-destination", str(home.mlflow_artifacts)]
     options = [*stores, "--host", host, "--port", str(port), "--workers", "1", "--uvicorn-opts=--no-access-log"]
+    if entry_points(group="mlflow.app", name="cumulus"):  # A source tree that is not installed has none.
+        options += ["--app-name", "cumulus"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
 
 

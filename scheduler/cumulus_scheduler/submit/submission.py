@@ -1,8 +1,6 @@
 """From a spec to job folders: everything that can be refused is, before anything is written."""
 
 import os
-import re
-import shlex
 import shutil
 import sys
 import time
@@ -18,9 +16,8 @@ from cumulus.errors import InputError
 from cumulus.process.background import outside_job
 from cumulus.storage.files import expand_home
 from cumulus.storage.home import Home
-from cumulus.tracking.destination import Destination
-from cumulus.tracking.progress import mark_as_new
-from cumulus.units import GIB, parse_size
+from cumulus.tracking.source import git_tags
+from cumulus.units import parse_size
 from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.registry import JobOptions, admit
 from cumulus_scheduler.environments.images import choose_runtime, resolve_mounts
@@ -29,13 +26,12 @@ from cumulus_scheduler.jobs.folder import JobFolder, UnknownJobError
 from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.settings import SharedSettings
 from cumulus_scheduler.jobs.spec import CONTROL_CHARACTER, swept_variables
+from cumulus_scheduler.submit.announcement import announce, announced_git
 from cumulus_scheduler.submit.bundling.code import Bundle, stored_bundle
 from cumulus_scheduler.submit.program import check_program, name_of, take_along
 from cumulus_scheduler.submit.sizing import Sizing, fingerprint, resized, size_job
 
 _WRITERS = 32
-_ASSIGNED = re.compile(r"\b([A-Z][A-Z0-9_]*=)\S+")
-"""A shell line may set a secret."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,8 @@ class Submission:
     bundle: Bundle
     env: dict[str, str]
     inherited: dict[str, str]
+    git: dict[str, str]
+    """The state of the project's repository, as MLflow's tags."""
 
     @classmethod
     def prepare(cls, options: JobOptions, home: Home, settings: SharedSettings, backend: Backend) -> "Submission":
@@ -105,7 +103,7 @@ class Submission:
             )
             jobs.append(job)
         backend.check(jobs)
-        return cls(job_id, jobs, bundle, spec.env, outside_job())
+        return cls(job_id, jobs, bundle, spec.env, outside_job(), git_tags(beside, bundle.sources.values()))
 
     @classmethod
     def repeating(cls, folders: list[JobFolder], home: Home, backend: Backend) -> "Submission":
@@ -124,7 +122,7 @@ class Submission:
         backend.check(jobs)
         environment = folders[0].environment()
         given = {name: environment[name] for name in jobs[0].env_names if name not in jobs[0].sweep_point}
-        return cls(job_id, jobs, stored_bundle(folders[0].code), given, environment)
+        return cls(job_id, jobs, stored_bundle(folders[0].code), given, environment, announced_git(folders[0]))
 
     @contextmanager
     def written(self, home: Home) -> Iterator[None]:
@@ -150,38 +148,7 @@ class Submission:
         folder.path.mkdir(mode=0o700, exist_ok=True)
         environment = {**inherited, **self.env, **swept_variables(job.sweep_point)}
         folder.save(job, environment)
-        destination = Destination.from_environment(environment, name=job.name, hide=self.env.values())
-        destination.save_once(folder)
-        mark_as_new(folder)
-
-        events = folder.event_log(strict=True)
-        chosen = {
-            name: value for name, value in (vars(job.spec) | job.backend_options).items() if value not in (None, [], {})
-        }
-        if job.spec.command:
-            chosen["command"] = _ASSIGNED.sub(r"\1...", shlex.join(job.spec.command))
-        for group in ("model_architecture", "training_config"):
-            chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
-        params = {f"job.{name}": value for name, value in chosen.items()}
-        params.update({f"sweep.{name.strip('-+=')}": value for name, value in job.sweep_point.items()})
-        if self.env:
-            params["job.env_names"] = ", ".join(sorted(self.env))
-        events.params({name: destination.redact(str(value)) for name, value in params.items()})
-        tags = {
-            "cumulus.sizing": job.sizing,
-            "mlflow.source.name": str(job.spec.script or destination.redact(chosen["command"])),
-        }
-        if job.simulated:
-            tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
-        if job.array_id:
-            tags["cumulus.array"] = job.array_id
-        events.tags(tags)
-        if job.estimate:
-            gib = {
-                name: job.estimate[f"{name}_bytes"] / GIB for name in ("allocated", "reserved", "device", "required")
-            }
-            events.metrics({f"vram/predicted_{name}_gib": round(size, 3) for name, size in gib.items()})
-        events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
+        announce(job, folder, environment, self.env, self.git)
 
 
 def _unfinished(job_ids: list[str], home: Home, backend: Backend) -> list[str]:

@@ -7,8 +7,6 @@ import sys
 import urllib.request
 from pathlib import Path
 
-import pytest
-
 from cumulus.profiles.profile import Profile
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import outbox
@@ -20,14 +18,6 @@ from cumulus.tracking.vram_plot import draw_vram_timeline
 from cumulus.units import GIB
 from mlflow_runs import artifact_text, prepare_database, runs
 from waiting import until
-
-
-@pytest.fixture
-def folder(home):
-    prepare_database(home)
-    folder = RunFolder(home.runs / "abc123")
-    Destination.from_environment({}, name="digits", hide=["hf_secret_token", "1", "0.0001"]).save_once(folder)
-    return folder
 
 
 def test_a_reader_gets_each_event_once_whatever_a_killed_writer_left(tmp_path):

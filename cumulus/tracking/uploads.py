@@ -1,0 +1,38 @@
+"""Sending a run's files to MLflow, each once for each time that it changes."""
+
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from mlflow import MlflowClient
+
+from cumulus.storage.files import PARTIAL_SUFFIX
+from cumulus.tracking.destination import Destination
+from cumulus.tracking.mlflow_run import MlflowRun
+
+
+def files_under(path: Path, base: Path, prefix: str = "") -> dict[str, Path]:
+    """By their names from `base`. Links are left out: they could send MLflow any file of the user's."""
+    found = [path, *sorted(path.rglob("*"))] if path.is_dir() else [path]
+    files = (file for file in found if file.is_file() and not file.is_symlink() and file.suffix != PARTIAL_SUFFIX)
+    return {(prefix / file.relative_to(base)).as_posix(): file for file in files}
+
+
+def upload(client: MlflowClient, run: MlflowRun, files: Mapping[str, Path], hiding: Destination | None = None) -> None:
+    for name, file in files.items():
+        status = file.stat()
+        if run.sent.files.get(name) == (version := [status.st_size, status.st_mtime_ns]) or run.is_deleted:
+            continue
+        # MLflow would refuse these for ever: a folder that starts with two dots, and a file where our logs go.
+        parent = PurePosixPath("_/logs" if name == "logs" else re.sub(r"^\.\.", "__", name)).parent
+        with tempfile.TemporaryDirectory() as scratch:
+            source = _redacted_copy(hiding, file, Path(scratch, file.name)) if hiding and hiding.secrets else file
+            client.log_artifact(run.id, str(source), parent.as_posix() if parent.parts else None)
+        run.sent.files[name] = version
+
+
+def _redacted_copy(destination: Destination, source: Path, target: Path) -> Path:
+    with source.open(errors="replace") as lines, target.open("w") as copy:
+        copy.writelines(map(destination.redact, lines))
+    return target
