@@ -15,6 +15,7 @@ _HOOKS = {
     "torch": ("cumulus.vram.guard", "guard_process", "cap or profile this process's GPU memory"),
     "lightning": ("cumulus.integrations.lightning", "attach", "attach to Lightning"),
     "pytorch_lightning": ("cumulus.integrations.lightning", "attach", "attach to Lightning"),
+    "mlflow.tracking._tracking_service.utils": ("cumulus.integrations.mlflow.hook", "lead_into_job", "see to MLflow"),
     "accelerate.commands.launch": (
         "cumulus.integrations.accelerate",
         "tell_launcher",
