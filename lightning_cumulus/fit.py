@@ -14,12 +14,10 @@ from cumulus.process.ranks import global_rank
 from cumulus.process.signals import StopFlag
 from cumulus.runs.run import Run
 from cumulus.runs.standalone.script import Script
-from cumulus.training import identity
 from cumulus.training.agreement import Ranks
 from cumulus.training.data.randomness import Generators
 from cumulus.training.saving import left_out
 from cumulus.training.saving.files import KEY, MAIN_FILE
-from cumulus.training.saving.layouts import SingleFile
 from cumulus.training.saving.writer import Draft, Writer
 from cumulus.vram.meter import is_out_of_memory
 from cumulus.vram.watch import MemoryWatch
@@ -30,6 +28,7 @@ from lightning_cumulus.profiling import watch_memory
 from lightning_cumulus.run import RunFinder, traits_of
 from lightning_cumulus.saving import Saving
 from lightning_cumulus.state.best_models import BestModels
+from lightning_cumulus.state.models import kind_of_model
 from lightning_cumulus.state.progress import Progress, Stage
 from lightning_cumulus.tracking import Tracker
 
@@ -63,9 +62,10 @@ class Fit:
         self._script, self._trusts_ckpt_path = request.script, request.weights_only is False
         self._ckpt_path, self._is_attached = _normalised(request.ckpt_path), attached
         self.ranks = Ranks(self._trainer.world_size, internals.collective_timeout())
-        self._layout: SingleFile = getattr(self._trainer.strategy, "checkpoint_layout", SingleFile)(self.ranks)
+        self._model = kind_of_model(internals)(internals, self.ranks)
+        self._layout = self._model.layout()
         self._best_models = BestModels(internals, self.ranks)
-        self._progress = Progress(internals, self.ranks, options, flag)
+        self._progress = Progress(internals, self.ranks, self._model, options, flag)
         self._run: Run | None = None
         self._tracker: Tracker | None = None
         self._loaded: dict[str, Any] = {}
@@ -192,7 +192,7 @@ class Fit:
 
     def _settle_run(self) -> None:
         """Only now are the layers there that `setup` and `configure_model` build. Other ones mean another run."""
-        self._model_layout = self.ranks.from_first(lambda: identity.layout(self._trainer.lightning_module))
+        self._model_layout = self.ranks.from_first(self._model.shapes)
         newest = self.opened.newest
         if newest is not None and newest.metadata["layout"] != self._model_layout:
             if self._run is not None:
@@ -203,6 +203,10 @@ class Fit:
     def _accept(self, checkpoint: dict[str, Any], *, is_own: bool, base: Callable[[], dict[str, Any]]) -> None:
         """Make a checkpoint of ours fit for Lightning. `base` gives the weights that the run had started from."""
         if KEY not in checkpoint:
+            return
+        if "state_dict" not in checkpoint:  # A sharded strategy has already loaded the script's `ckpt_path`.
+            logger.warning("With this strategy, a resume from a ckpt_path is only as exact as Lightning's own.")
+            del checkpoint[KEY]
             return
         self._rank_state = self._progress.rank_state(checkpoint, self._where, trusted=is_own or self._trusts_ckpt_path)
         saved = checkpoint[KEY] = {**checkpoint[KEY], "is_own": is_own}
@@ -303,12 +307,11 @@ class Fit:
         return Draft(self._progress.take_down(stage), metadata, pinned)
 
 
-def check_strategy(internals: Internals) -> None:
-    strategies, strategy = internals.lightning("strategies"), internals.trainer.strategy
-    whole_model = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
-    if not whole_model or isinstance(strategy, strategies.DeepSpeedStrategy | strategies.XLAStrategy):
-        fix = "Use one device or DDP, or strategy='cumulus_sharded' to shard the model."
-        raise InputError("strategy", type(strategy).__name__, "is not one that CumulusCallback can resume", fix)
+def check_strategy(internals: Internals, options: Options) -> None:
+    if not kind_of_model(internals).can_leave_out and (options.skip_parameters or options.skip_frozen):
+        problem = "hides the parameters that skip_parameters and skip_frozen would leave out"
+        fix = "Drop those options, or use strategy='cumulus_sharded' or ModelParallelStrategy."
+        raise InputError("strategy", type(internals.trainer.strategy).__name__, problem, fix)
 
 
 def _normalised(ckpt_path: Any) -> str | None:

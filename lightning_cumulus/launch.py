@@ -92,7 +92,7 @@ def _callbacks(trainer: Any) -> list[Supervised]:
 def _check_attachable(trainer: Any) -> None:
     attaching.check_not_detached()
     check_version(trainer)
-    check_strategy(Internals(trainer, ExitStack()))
+    check_strategy(Internals(trainer, ExitStack()), Options())
 
 
 def _take_marks(internals: Internals, module: Any, train: Any, _: Any, datamodule: Any, *rest: Any) -> FitMarks:
@@ -206,7 +206,7 @@ class _Rank:
         if self._request is None:
             return
         check_version(trainer)
-        check_strategy(internals)
+        check_strategy(internals, self._callback.options)
         numbers = {*signals.STOP_SIGNALS, *filter(None, [internals.requeue_signal()])}
         self._earlier_handlers = {int(number): signal.getsignal(number) for number in numbers}
         self._flag = signals.StopFlag(numbers)

@@ -307,6 +307,9 @@ class Internals:
 
     # Launchers and loggers.
 
+    def saves_fsdp_shards(self) -> bool:
+        return bool(self.trainer.strategy._state_dict_type == "sharded")
+
     def collective_timeout(self) -> timedelta | None:
         return getattr(self.trainer.strategy, "_timeout", None)
 

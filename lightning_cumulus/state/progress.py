@@ -21,8 +21,9 @@ from lightning_cumulus.options import Options
 from lightning_cumulus.state import optimizers
 from lightning_cumulus.state.attributes import Attributes, map_style_dataset
 from lightning_cumulus.state.feed import Feed
+from lightning_cumulus.state.models import WholeModel
 from lightning_cumulus.state.module import Randomness, has_cudnn_dropout, load_module_state, module_state
-from lightning_cumulus.state.start_hooks import StartHooks, has_own_start_hooks
+from lightning_cumulus.state.start_hooks import StartHooks
 from lightning_cumulus.state.weights import Weights
 
 Stage = Literal["before_batch", "after_batch", "finished"]
@@ -34,7 +35,8 @@ logger = logging.getLogger("cumulus")
 
 
 class Progress:
-    def __init__(self, internals: Internals, ranks: Ranks, options: Options, flag: StopFlag) -> None:
+    def __init__(self, internals: Internals, ranks: Ranks, model: WholeModel, options: Options, flag: StopFlag) -> None:
+        self._model = model
         self._internals, self._trainer, self._ranks, self._options = internals, internals.trainer, ranks, options
         self._differences: list[str] = []
         observer = Observer(self._differences.append, flag.is_set, self._with_progress_bar)
@@ -91,10 +93,11 @@ class Progress:
 
     def _checkpoint(self, stage: Stage, generators: dict[str, Any]) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
-        packed = self._ranks.gather(packing.pack({"random": generators, **self._own_state(stage)}))
-        checkpoint = self._internals.dump_checkpoint()
         # With manual optimisation only the script knows whether it still needs its gradients.
         manual = stage != "finished" and not module.automatic_optimization
+        own = {"random": generators, "model": self._model.own_state(with_gradients=manual), **self._own_state(stage)}
+        packed = self._ranks.gather(packing.pack(own))
+        checkpoint = self._model.dump()
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "stage": stage,
@@ -102,7 +105,8 @@ class Progress:
             "left_out": self._leave_out(checkpoint["state_dict"]),
             "pruned": pruning.capture(module),
             "optimizers": optimizers.describe(trainer),
-            "gradients": {name: value.grad for name, value in module.named_parameters() if manual},
+            "gradients": self._model.gradients() if manual else {},
+            "replicas": self._model.replicas,
             "bucket_order": list(self.buckets.order),
             "batches_done": self._internals.batches_done,
             "epoch_length": trainer.num_training_batches,
@@ -115,8 +119,11 @@ class Progress:
         """This rank's part of a checkpoint, or None if that cannot be loaded without trust."""
         check_version(checkpoint, where)
         packed, device = checkpoint[KEY]["ranks"], self._trainer.strategy.root_device
+        rank = self._model.saved_rank(checkpoint[KEY])
         try:
-            return packing.unpack(packed[self._ranks.rank % len(packed)], trusted=trusted, device=device)
+            return packing.unpack(
+                packed[self._ranks.rank % len(packed) if rank is None else rank], trusted=trusted, device=device
+            )
         except pickle.UnpicklingError:
             logger.warning("To resume exactly from %s, which holds objects of yours, pass weights_only=False.", where)
             return None
@@ -125,9 +132,7 @@ class Progress:
         """Lightning is about to restore its own part of a checkpoint that `take_up` will be given."""
         saved = checkpoint[KEY]
         pruning.prepare(self._trainer.lightning_module, checkpoint["state_dict"], saved["pruned"])
-        self._internals.widen_weights()
-        if has_own_start_hooks(self._trainer):
-            self._weights = Weights(self._internals, checkpoint)
+        self._weights = self._model.prepare(checkpoint)
         if saved["is_own"]:
             shapes = saved["optimizers"]
             self._internals.restore_optimizers_if(lambda: optimizers.can_load(self._trainer, shapes))
@@ -157,7 +162,9 @@ class Progress:
         for name, parameter in module.named_parameters():
             if (gradient := saved["gradients"].get(name)) is not None:
                 parameter.grad = shards.like(gradient, parameter).to(parameter.device)
-        if self._ranks.rank < len(saved["ranks"]):
+        if len(saved["ranks"]) == self._ranks.size:
+            self._model.load_own_state(state.get("model", {}))
+        if self._model.saved_rank(saved) is not None:
             Randomness(self._trainer).restore(state["random"])
         self._compare_script(saved, state)
         return stage
@@ -236,11 +243,13 @@ class Progress:
         done, old_length, new_length = saved["batches_done"], saved["epoch_length"], self._trainer.num_training_batches
         old_size, new_size = len(saved["ranks"]), self._ranks.size
         stage: Stage = saved["stage"]
-        if (old_size, old_length) == (new_size, new_length):
+        old_replicas, new_replicas = saved.get("replicas", old_size), self._model.replicas
+        if (old_size, old_replicas, old_length) == (new_size, new_replicas, new_length):
             return stage
-        if old_size != new_size:
-            self._differences.append(f"the ranks went from {old_size} to {new_size}, so batches and randomness differ")
-            target = done * old_size // new_size
+        if (old_size, old_replicas) != (new_size, new_replicas):
+            change = f"went from {old_size} to {new_size}" if old_size != new_size else "are on another mesh"
+            self._differences.append(f"the ranks {change}, so batches and randomness differ")
+            target = done * old_replicas // new_replicas
         else:
             self._differences.append(f"an epoch went from {old_length} to {new_length} batches, so they differ")
             target = done if float("inf") in (old_length, new_length) else done * new_length // old_length

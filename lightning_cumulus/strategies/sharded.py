@@ -80,18 +80,10 @@ class CumulusShardedStrategy(CumulusStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
-        current = self.lightning_module.state_dict()
-        weights = {name: shards.like(value, current.get(name)) for name, value in checkpoint["state_dict"].items()}
-        self.lightning_module.load_state_dict(weights, strict=strict)
+        shards.load_weights(self.lightning_module, checkpoint["state_dict"], strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            parameters = [value for group in optimizer.param_groups for value in group["params"]]
-            state = {
-                index: {name: shards.like(value, parameters[index]) for name, value in values.items()}
-                for index, values in saved["state"].items()
-            }
-            optimizer.load_state_dict({**saved, "state": state})
+        shards.load_optimizers(self.optimizers, checkpoint["optimizer_states"])
 
     def _shard(self, module: torch.nn.Module) -> torch.nn.Module:
         try:

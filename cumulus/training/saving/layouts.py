@@ -7,7 +7,7 @@ from cumulus.storage.checkpoints import Checkpoint, CheckpointStore, StoredFile
 from cumulus.storage.locations import Location
 from cumulus.training.agreement import Ranks
 from cumulus.training.saving import shards
-from cumulus.training.saving.files import MAIN_FILE, check_version, write
+from cumulus.training.saving.files import KEY, MAIN_FILE, check_version, write
 
 
 class SingleFile:
@@ -25,13 +25,16 @@ class SingleFile:
         with checkpoint.open(MAIN_FILE) as stream:
             main = snapshot.load(stream, "torch")
         check_version(main, checkpoint.location.url)
-        return shards.filled(main, checkpoint.location, trusted=True, mesh=self._mesh())
+        return shards.filled(main, checkpoint.location, trusted=True, mesh=self._mesh(), models=self._places(main))
 
     def close(self) -> None:
         """It holds nothing open."""
 
     def _mesh(self) -> Any:
         return None
+
+    def _places(self, main: dict[str, Any]) -> shards.Places:
+        return {}
 
 
 class Sharded(SingleFile):
@@ -65,4 +68,15 @@ class Sharded(SingleFile):
         self._ranks.close()
 
     def _mesh(self) -> Any:
-        return next(value.device_mesh for value in self._module.parameters() if shards.is_sharded(value))
+        return next((value.device_mesh for value in self._module.parameters() if shards.is_sharded(value)), None)
+
+    def _places(self, main: dict[str, Any]) -> shards.Places:
+        """Each parameter may have a mesh of its own, and need not be cut as it was when it was saved."""
+        weights, parameters, ours = self._module.state_dict(), dict(self._module.named_parameters()), main[KEY]
+        pairs = [(value, weights.get(name)) for name, value in main["state_dict"].items()]
+        pairs += [(value, parameters.get(name)) for name, value in ours["gradients"].items()]
+        for shape, saved in zip(ours["optimizers"], main["optimizer_states"], strict=False):
+            names = [name for group in shape["groups"] for name in group]
+            for index, values in saved["state"].items():
+                pairs += [(value, parameters.get(names[index])) for value in values.values()]
+        return shards.places(pairs)
