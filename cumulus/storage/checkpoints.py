@@ -4,9 +4,11 @@ import io
 import logging
 import os
 import re
+import shutil
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,6 +25,7 @@ MANIFEST = "manifest.json"
 _NAME = re.compile(r"(?P<attempt>\d+)-(?P<sequence>\d+)-[0-9a-f]{8}")
 _CLAIM = re.compile(r"attempt-(?P<attempt>\d+)\.claim")
 _CHUNK_BYTES = 8 * 2**20
+_READERS = 8
 
 logger = logging.getLogger("cumulus")
 
@@ -53,16 +56,20 @@ class Checkpoint:
     def damage(self) -> str | None:
         """What differs from the manifest, or None if every byte is as it was written."""
         for file in self.files:
-            size, crc = 0, 0
             try:
                 with self.open(file.name) as stream:
-                    while chunk := stream.read(_CHUNK_BYTES):
-                        size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+                    if _summed(file.name, stream) != file:
+                        return f"{file.name} does not match its checksum"
             except FileNotFoundError:
                 return f"{file.name} is missing"
-            if StoredFile(file.name, size, crc) != file:
-                return f"{file.name} does not match its checksum"
         return None
+
+
+def _summed(name: str, stream: IO[bytes]) -> StoredFile:
+    size, crc = 0, 0
+    while chunk := stream.read(_CHUNK_BYTES):
+        size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return StoredFile(name, size, crc)
 
 
 class _Summing(io.RawIOBase):
@@ -141,6 +148,21 @@ class CheckpointStore:
             summing = _Summing(stream, on_disk=self.location.local_path is not None)
             yield cast(IO[bytes], summing)
         done(StoredFile(file, summing.size, summing.crc))
+
+    def take_files(self, name: str, folder: Path) -> list[StoredFile]:
+        """For a library that writes a folder by itself. Unless that is the checkpoint's own, it is copied."""
+
+        def take(path: Path) -> StoredFile:
+            file = path.relative_to(folder).as_posix()
+            with path.open("rb") as stream:
+                if folder != (self.location / name).local_path:
+                    return self.write_file(name, file, lambda target: shutil.copyfileobj(stream, target, _CHUNK_BYTES))
+                os.fsync(stream.fileno())
+                sync_folder(path.parent)
+                return _summed(file, stream)
+
+        with ThreadPoolExecutor(_READERS) as readers:
+            return list(readers.map(take, sorted(path for path in folder.rglob("*") if path.is_file())))
 
     def commit(
         self, name: str, files: Iterable[StoredFile], metadata: Mapping[str, Any], *, pinned: bool = False

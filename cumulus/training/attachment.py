@@ -1,12 +1,20 @@
 """Whether Cumulus adds its callback to a trainer that the script built without one."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cumulus.errors import CumulusError
 from cumulus.process.ranks import global_rank
 from cumulus.runs.attempt import Attempt
+from cumulus.storage.files import read_record, write_record
 
+FORMAT_VERSION = 1
+_RECORD = "detached.json"
+_LONGEST_CAUSE = 300
+
+logger = logging.getLogger("cumulus")
 _keepers: list[object] = []
 
 
@@ -33,6 +41,26 @@ def decline(trainer_name: str, reason: str) -> None:
     _note(f"could not attach to {trainer_name}, so an eviction loses what it has not saved itself: {reason}")
 
 
+def detach_for_good(error: Exception) -> None:
+    """A checkpoint is half restored, and only a new process is rid of that. So ask for another attempt."""
+    logger.error("The job starts again, and goes on without Cumulus's checkpoints.", exc_info=error)
+    attempt, cause = _attempt(), " ".join(str(error).split())[:_LONGEST_CAUSE]
+    reason = f"its checkpoint could not be restored ({type(error).__name__}: {cause})"
+    write_record(attempt.folder.path / _RECORD, {"reason": reason}, FORMAT_VERSION)
+    attempt.record_outcome("preempted")
+
+
+def check_not_detached() -> None:
+    if record := read_record(_attempt().folder.path / _RECORD, FORMAT_VERSION):
+        raise CumulusError(record["reason"])
+
+
 def _note(message: str) -> None:
-    if global_rank() == 0 and (attempt := Attempt.from_environment()) is not None:
-        attempt.events.note(message)
+    if global_rank() == 0:
+        _attempt().events.note(message)
+
+
+def _attempt() -> Attempt:
+    attempt = Attempt.from_environment()
+    assert attempt is not None
+    return attempt

@@ -18,7 +18,7 @@ class MemoryWatch:
     """Reads the allocator's counters on the host. It never waits for the GPU, and never resets a peak."""
 
     def __init__(
-        self, attempt: Attempt, rank: int, device: torch.device, workload: Callable[[Batches], dict[str, Any]]
+        self, attempt: Attempt, rank: int, device: torch.device, workload: Callable[[Batches], dict[str, Any] | None]
     ) -> None:
         self._workload, self._device = workload, device
         self._meter = meter_for(attempt)

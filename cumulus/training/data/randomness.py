@@ -79,6 +79,9 @@ class Generators:
     def capture(self) -> States:
         return {name: _read(generator) for name, generator in self._all.items()}
 
+    def capture_own(self) -> States:
+        return {name: _read(generator) for name, generator in self.own.items()}
+
     def restore(self, states: States) -> None:
         for name, state in states.items():
             if name in self._all:
@@ -94,6 +97,32 @@ class Generators:
             yield
         finally:
             self.restore(states)
+
+
+class RandomState:
+    """Host generators, and that of the device which a rank trains on."""
+
+    def __init__(self, device: torch.device, own: Mapping[str, Any] | None = None) -> None:
+        self._device, self._generators = device, Generators(own)
+
+    def capture(self) -> dict[str, Any]:
+        on_gpu = torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None
+        return {"host": self._generators.capture(), "gpu": on_gpu}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._generators.restore(state["host"])
+        if state["gpu"] is None or self._device.type != "cuda":
+            return
+        # Setting it, even to what it is, makes cuDNN seed the dropout of its recurrent layers anew.
+        if not torch.equal(state["gpu"], torch.cuda.get_rng_state(self._device)):
+            torch.cuda.set_rng_state(state["gpu"], self._device)
+
+
+def has_cudnn_dropout(module: torch.nn.Module, device: torch.device) -> bool:
+    """cuDNN keeps a generator of its own for that, which PyTorch gives no way to read."""
+    layers = (part for part in module.modules() if isinstance(part, torch.nn.RNNBase))
+    uses_cudnn = device.type == "cuda" and torch.backends.cudnn.enabled
+    return bool(uses_cudnn) and any(layer.dropout and layer.training for layer in layers)
 
 
 def is_generator(value: object) -> bool:

@@ -38,14 +38,20 @@ class Variables:
             for place, values in namespaces.items()
         }
 
-    def restore(self, namespaces: Mapping[str, MutableMapping[str, Any]], saved: Mapping[str, Any]) -> None:
+    def restore(self, namespaces: Mapping[str, MutableMapping[str, Any]], saved: Mapping[str, Any]) -> list[str]:
+        """Returns the flags that are not what they were. They stay so, since a flag often guards some setting up."""
         self.note(namespaces)
-        for place in namespaces.keys() & saved.keys():
+        flags = []
+        for place in sorted(namespaces.keys() & saved.keys()):
             values = namespaces[place]
             for name, value in saved[place]["values"].items():
-                values[name] = plain.merged(values.get(name), value)
-                self._restored[place].add(name)
+                if not isinstance(value, bool):
+                    values[name] = plain.merged(values.get(name), value)
+                    self._restored[place].add(name)
+                elif name in self._first[place] and values.get(name) is not value:
+                    flags.append(name)
             _generators(values).restore(saved[place]["generators"])
+        return flags
 
     def _changed(self, place: str, values: Mapping[str, Any]) -> dict[str, Any]:
         first, restored = self._first[place], self._restored[place]

@@ -1,0 +1,78 @@
+"""Finding a fit's store among those of its run, and telling the user where it resumes."""
+
+import itertools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from cumulus.runs.attempt import Attempt
+from cumulus.runs.run import Run
+from cumulus.storage.checkpoints import Checkpoint, CheckpointStore
+from cumulus.storage.locations import Location
+from cumulus.training.agreement import Ranks
+from cumulus.training.identity import digest
+from cumulus.training.marks import FitMarks
+
+logger = logging.getLogger("cumulus")
+
+
+@dataclass(frozen=True)
+class FoundFit:
+    """What the first rank tells the others."""
+
+    attempt: Attempt
+    store_name: str
+    newest: Checkpoint | None
+    is_scheduled: bool
+
+    def store(self, keep: int) -> CheckpointStore:
+        store = self.attempt.checkpoints(self.store_name, keep=keep)
+        if self.newest is not None:
+            store.resumed_from(self.newest)
+        return store
+
+    def say(self, message: str) -> None:
+        """On the first rank."""
+        logger.warning(message)
+        self.attempt.events.note(message)
+
+    def announce_resume(self, place: str) -> None:
+        """On the first rank."""
+        assert self.newest is not None
+        afresh = "" if self.is_scheduled else " CUMULUS_RESUME=0 starts afresh."
+        logger.warning("Resuming at %s from %s.%s", place, self.newest.location.url, afresh)
+        self.attempt.events.note(f"resumed at {place}")
+
+    def announce_differences(self, ranks: Ranks, differences: Iterable[str]) -> None:
+        """All ranks call this, each with what it could not put back."""
+        if everyones := dict.fromkeys(itertools.chain(*ranks.gather(list(differences)))):
+            self.say(f"This resume is not exact: {'; '.join(everyones)}.")
+
+
+def find_fit(run: Run, kind: str, marks: FitMarks) -> FoundFit:
+    """On the first rank. It claims the store of the earlier fit that is shown to be this one, or else a new one."""
+    attempt, prefix = run.attempt, f"{kind}-{digest(marks.settings)}-"
+    saved, passed_over, name = _newest_of_each(attempt.checkpoint_url, kind), None, None
+    for candidate, checkpoint in saved.items():
+        earlier = FitMarks.saved_in(checkpoint.metadata, checkpoint.location.url)
+        assert earlier is not None
+        is_finished = checkpoint.metadata["stage"] == "finished"
+        if not (differences := marks.differences(earlier, finished=is_finished, in_job=run.is_scheduled)):
+            name = candidate
+            break
+        if earlier.history == marks.history:
+            passed_over = f"{checkpoint.location.url} is kept, and differs in its {' and '.join(differences)}"
+    name = name or next(new for count in itertools.count(1) if (new := f"{prefix}{count}") not in saved)
+    store = attempt.checkpoints(name)
+    store.claim()
+    found = FoundFit(replace(attempt), name, store.latest(), run.is_scheduled)
+    if found.newest is None and passed_over:
+        found.say(f"This fit starts from its beginning. The one in {passed_over}.")
+    return found
+
+
+def _newest_of_each(url: str, kind: str) -> dict[str, Checkpoint]:
+    folder = Location.parse("checkpoint folder", url)
+    with folder.must_be_writable("checkpoint folder"):
+        names = sorted(name for name in folder.names() if name.startswith(f"{kind}-"))
+    return {name: saved[0] for name in names if (saved := CheckpointStore(f"{url}/{name}").committed())}
