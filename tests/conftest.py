@@ -53,6 +53,18 @@ def home(tmp_path, monkeypatch):
     return Home.locate()
 
 
+@pytest.fixture(autouse=True)
+def cuda_python(request, monkeypatch):
+    """For a test that is marked `cuda_build`, it is the `python` on PATH."""
+    if not request.node.get_closest_marker("cuda_build"):
+        return None
+    if not os.environ.get("CUDA_PYTHON"):
+        pytest.skip("needs CUDA_PYTHON, a Python with PyTorch's CUDA build; `make test-cuda` makes one")
+    python = Path(os.environ["CUDA_PYTHON"]).absolute()
+    monkeypatch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
+    return python
+
+
 @pytest.fixture
 def two_gpus():
     import torch
@@ -80,6 +92,27 @@ def warm(tmp_path):
     scripts = Warm(tmp_path)
     yield scripts
     scripts.close()
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    from moto.server import ThreadedMotoServer
+    from s3fs import S3FileSystem
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    S3FileSystem.clear_instance_cache()
+    S3FileSystem().mkdir("models")
+    yield "s3://models"
+    S3FileSystem().rm("models", recursive=True)
+    S3FileSystem.clear_instance_cache()
+    server.stop()
 
 
 @pytest.fixture

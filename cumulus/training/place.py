@@ -56,6 +56,8 @@ def _loop_variables(frame: FrameType, source: str) -> Iterator[tuple[str, object
         if isinstance(loop, ast.While):
             # It names no variable, so the counters and names that its body sets stand for one.
             names = [name for name in _assigned(loop) if isinstance(variables.get(name), int | str)]
+        elif isinstance(loop, ast.For) and frame.f_lineno <= (loop.iter.end_lineno or 0):
+            continue  # It has not begun, and its variables are left over from another loop.
         else:
             heads = [loop] if isinstance(loop, ast.For) else getattr(loop, "generators", [])
             names = [name for head in heads for name in _assigned(head.target)]

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
+import mlflow_runs
 from cumulus.units import GIB
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+LOOPS = {"plain_loop": 16, "accelerate_loop": 12, "fabric_loop": 16}
+"""With the steps of each."""
 
 
 class Example:
@@ -65,10 +68,15 @@ def losses(output, unit):
     return [(int(n), float(loss)) for n, loss in re.findall(rf"^{unit} (\d+): \D*([\d.]+)", output, re.MULTILINE)]
 
 
+def logged(output):
+    """The losses that a transformers Trainer has printed."""
+    return [float(loss) for loss in re.findall(r"\{'loss': '([\d.]+)'", output)]
+
+
 def test_every_example_is_tested_and_listed():
     names = {path.name for path in EXAMPLES.iterdir() if path.is_dir()}
     # The last needs PyTorch's CUDA build, so the tests of rehearsal run it.
-    assert names == {*re.findall(r'example\("(\w+)"\)', Path(__file__).read_text()), "trl_sft"}
+    assert names == {*re.findall(r'example\("(\w+)"\)', Path(__file__).read_text()), *LOOPS, "trl_sft"}
     assert names == set(re.findall(r"^\| \[(\w+)\]", (EXAMPLES / "README.md").read_text(), re.MULTILINE))
 
 
@@ -141,12 +149,40 @@ def test_artifacts(example, tmp_path):
     assert last["reconstruction_error"] < first["reconstruction_error"]
 
 
-def test_hf_trainer(example):
+def test_hf_trainer(example, warm):
     job = example("hf_trainer")
     output = job.run(evict_after="'epoch': '1.25'")
-    assert re.findall(r"starting from (\S+)", output) == ["scratch", "checkpoint-5"]
-    assert "finished at step 20" in output
-    assert job.result("final/model.safetensors").exists()
+    unbroken = warm.run(EXAMPLES / "hf_trainer/train.py")
+    assert len(logged(output)) == 10
+    assert logged(output) == logged(unbroken.output)
+    weights = "final/model.safetensors"
+    assert job.result(weights).read_bytes() == (warm.folder / weights).read_bytes()
+
+
+@pytest.mark.cuda_build
+def test_trl_cli(example, home, monkeypatch):
+    """`trl` is in another environment, which has no Cumulus."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    monkeypatch.setenv("PYTHONPATH", "")
+    mlflow_runs.prepare_database(home)
+    job = example("trl_cli")
+    output = job.run(evict_after="'epoch': '0.5'")
+    assert "This resume is not exact" not in output
+    assert job.result("tuned/adapter_model.safetensors").exists()
+    job.cluster.command("sync")
+    client, runs = mlflow_runs.runs(home)
+    (run,) = (run for run in runs if job.job_id in run.info.run_name)
+    curve = mlflow_runs.curve(client, run, "loss")
+    assert [step for step, _ in curve] == list(range(1, 9))
+    assert [loss for _, loss in curve] == pytest.approx(logged(output), rel=0.001)
+    assert curve[-1][1] < curve[0][1] - 1
+
+
+@pytest.mark.parametrize(("name", "count"), LOOPS.items())
+def test_loops(example, warm, name, count):
+    steps = losses(example(name).run(evict_after="step 5:"), "step")
+    assert [step for step, _ in steps] == list(range(count))
+    assert steps == losses(warm.run(EXAMPLES / name / "train.py").output, "step")
 
 
 def test_gpt2_lora(example):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import toy
 from lightning.pytorch.callbacks import ModelCheckpoint
-from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
 
 from cumulus.errors import CumulusError, InputError
@@ -27,24 +26,6 @@ class Unsavable:
         raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.fixture
-def bucket(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    monkeypatch.delenv("AWS_PROFILE", raising=False)
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    S3FileSystem.clear_instance_cache()
-    S3FileSystem().mkdir("models")
-    yield "s3://models"
-    S3FileSystem().rm("models", recursive=True)
-    S3FileSystem.clear_instance_cache()
-    server.stop()
-
-
 def test_the_last_few_and_the_listed_epochs_are_kept_and_load_from_checkpoint(runs):
     assert runs.here({"cumulus": {"every_n_steps": 4, "keep_last": 3, "keep_epochs": [0]}}) == 0
     assert runs.saved_steps() == [4, 6, 8, 12, 16, 18]
@@ -53,7 +34,8 @@ def test_the_last_few_and_the_listed_epochs_are_kept_and_load_from_checkpoint(ru
     assert same_weights(toy.Model.load_from_checkpoint(callback.last_checkpoint), runs.trainer.lightning_module)
 
 
-def test_saving_by_time(runs, monkeypatch):
+@pytest.mark.parametrize("counts_steps", [True, False])
+def test_saving_by_time(runs, monkeypatch, counts_steps):
     class Clock(toy.pl.Callback):
         """Each batch takes a minute, in which a write is over."""
 
@@ -67,9 +49,10 @@ def test_saving_by_time(runs, monkeypatch):
             return self.now
 
     clock = Clock()
-    monkeypatch.setattr("lightning_cumulus.saving.time", clock)
-    assert runs.execute(lambda: toy.fit({}, [clock, CumulusCallback()])) == 0
-    assert runs.saved_steps() == [5, 10, 15, 18]
+    monkeypatch.setattr("cumulus.training.cadence.time", clock)
+    monkeypatch.setattr(toy.Model, "optimizers", lambda model: model.trainer.optimizers)  # Not Lightning's wrappers.
+    assert runs.execute(lambda: toy.fit({"manual": not counts_steps}, [clock, CumulusCallback()])) == 0
+    assert runs.saved_steps() == ([5, 10, 15, 18] if counts_steps else [0] * 4)
 
 
 def test_training_goes_on_during_a_write_and_does_not_leak_into_it(runs, monkeypatch):

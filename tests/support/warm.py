@@ -13,7 +13,7 @@ from waiting import until
 
 _context = multiprocessing.get_context("forkserver")
 # Building the first optimizer imports torch._dynamo, which takes seconds too.
-_context.set_forkserver_preload(["torch", "torch._dynamo", "lightning"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "transformers.trainer", "peft"])
 
 
 def _become(script, arguments, environment, folder, log):

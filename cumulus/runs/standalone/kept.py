@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 from typing import Literal
 
 from cumulus.errors import CumulusError
@@ -81,7 +82,7 @@ def _runs_of(home: Home, command: Path) -> Iterator[KeptRun]:
             state=state,
             folder=folder,
             size_bytes=sum(size for size, _ in files.values()),
-            spent_bytes=sum(size for path, (size, _) in files.items() if path.parent in spent),
+            spent_bytes=sum(size for path, (size, _) in files.items() if not spent.isdisjoint(path.parents)),
             saved_at=max(changed for _, changed in files.values()),
         )
 
@@ -101,9 +102,10 @@ def _stores(folder: Path) -> list[CheckpointStore]:
 
 def _files(folder: Path) -> Iterator[tuple[Path, tuple[int, float]]]:
     """The size and the time of each file of each checkpoint of each store."""
-    for path in folder.glob("*/*/*"):
+    for path in folder.glob("*/*/**/*"):
         try:
             status = path.stat()
         except FileNotFoundError:  # A running run has just pruned it.
             continue
-        yield path, (status.st_size, status.st_mtime)
+        if S_ISREG(status.st_mode):
+            yield path, (status.st_size, status.st_mtime)

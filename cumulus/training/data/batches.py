@@ -7,7 +7,7 @@ from typing import Any
 
 from cumulus.process.ranks import global_rank
 from cumulus.training.data.loaders import Observer, ReplayedLoader, resumable
-from cumulus.training.data.randomness import Generators, States
+from cumulus.training.data.randomness import SEEDS_EACH_PASS, Generators, States
 from cumulus.training.state.packing import can_pack
 
 
@@ -60,6 +60,8 @@ class ResumableBatches:
             self._passes = resumable(getattr(loader, shell.inner), observer)
         else:
             self._passes = (ReplayedLoader if shell.counter else resumable)(loader, observer)
+        sampler = loader.get_sampler() if shell.counter and hasattr(loader, "get_sampler") else None
+        self._seeded: Any = sampler if type(sampler).__name__ == SEEDS_EACH_PASS else None
         self.position = 0
         """How many batches of the current pass have been handed out."""
         self._ahead: list[Any] = []
@@ -85,6 +87,7 @@ class ResumableBatches:
             "ahead": list(self._ahead) if in_use and can_pack(self._ahead) else [],
             "lost_a_batch": in_use and not can_pack(self._ahead),
             "pass_number": self._pass_number if in_use else self._count(),
+            "seed": getattr(self._seeded, "initial_seed", None),
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -94,6 +97,8 @@ class ResumableBatches:
             self._passes.restore_generators(state["passes"])
         self.position, self._ahead, self._pass_number = state["position"], state["ahead"], state["pass_number"]
         self._set_count(self._pass_number)
+        if self._seeded is not None:  # A script that sets no seed gets another in each attempt.
+            self._seeded.initial_seed = state["seed"]
         if state["lost_a_batch"]:
             self._differs("a batch that had been fetched ahead could not be saved, and is missed")
         self._interrupted = state if state["passes"]["pass"] else None

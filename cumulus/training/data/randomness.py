@@ -17,6 +17,8 @@ import numpy as np
 import torch
 
 States = dict[str, bytes]
+SEEDS_EACH_PASS = "SeedableRandomSampler"
+"""Accelerate's. Its generator follows from its `initial_seed` and the epoch."""
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
@@ -161,7 +163,7 @@ def _parts(value: Any) -> Iterator[tuple[object, object]]:
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 with suppress(ValueError):  # The variable has not been assigned yet.
                     yield name, cell.cell_contents
-    elif not inspect.ismodule(value) and not inspect.isclass(value):
+    elif not (inspect.ismodule(value) or inspect.isclass(value) or type(value).__name__ == SEEDS_EACH_PASS):
         # What a trainer or a running iterator leads to differs between a fresh and a resumed run.
         yield from (item for item in getattr(value, "__dict__", {}).items() if not item[0].endswith(_NOT_SEARCHED))
         yield from ((name, getattr(type(value), name, None)) for name in _LOADING_METHODS)

@@ -1,11 +1,13 @@
 """Loader workers: keeping them alive through a signal, and knowing the state of their generators."""
 
+import atexit
 import marshal
 import multiprocessing
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,6 +32,13 @@ def shielding_workers() -> Iterator[None]:
         # torch and the interpreter's exit end a stuck worker with SIGTERM, and would now wait for it for ever.
         handle = vars(worker)["_popen"]
         handle.terminate = handle.kill
+        _let_workers_end_quietly()
+
+
+@cache
+def _let_workers_end_quietly() -> None:
+    """torch would report those that the interpreter's exit kills."""
+    atexit.register(signal.signal, signal.SIGCHLD, signal.SIG_DFL)
 
 
 class _WorkerLog:

@@ -48,7 +48,7 @@ class Variables:
                 if not isinstance(value, bool):
                     values[name] = plain.merged(values.get(name), value)
                     self._restored[place].add(name)
-                elif name in self._first[place] and values.get(name) is not value:
+                elif values.get(name) is (not value):
                     flags.append(name)
             _generators(values).restore(saved[place]["generators"])
         return flags

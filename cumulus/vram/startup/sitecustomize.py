@@ -16,6 +16,7 @@ _HOOKS = {
     "lightning": ("cumulus.integrations.lightning", "attach", "attach to Lightning"),
     "pytorch_lightning": ("cumulus.integrations.lightning", "attach", "attach to Lightning"),
     "mlflow.tracking._tracking_service.utils": ("cumulus.integrations.mlflow.hook", "lead_into_job", "see to MLflow"),
+    "transformers.trainer": ("cumulus.integrations.transformers.attaching", "attach", "attach to transformers"),
     "accelerate.commands.launch": (
         "cumulus.integrations.accelerate",
         "tell_launcher",
@@ -47,11 +48,22 @@ class _AfterImport:
             ours, function, purpose = _HOOKS[name]
             try:
                 getattr(importlib.import_module(ours), function)()
-            except Exception as error:  # The script may have started another Python, which need not have Cumulus.
+            except Exception as error:  # The command may have started a Python that lacks what Cumulus needs.
                 print(f"Cumulus cannot {purpose}: {error!r}", file=sys.stderr)
 
         spec.loader.exec_module = execute_then_hook  # type: ignore[method-assign]
         return spec
+
+
+class _Lent:
+    """For a command whose own environment lacks Cumulus. What runs in a job needs little beyond PyTorch."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in ("cumulus", "lightning_cumulus"):
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, [__file__.rsplit(os.sep, 4)[0]])
 
 
 def _import_from_the_snapshot(project: str, snapshot: str) -> None:
@@ -71,6 +83,7 @@ def _run_the_one_that_this_hides() -> None:
 
 
 sys.meta_path.insert(0, _AfterImport())
+sys.meta_path.append(_Lent())
 if "CUMULUS_SNAPSHOT_OF" in os.environ and "CUMULUS_JOB_FOLDER" in os.environ:
     _import_from_the_snapshot(os.environ["CUMULUS_SNAPSHOT_OF"], f"{os.environ['CUMULUS_JOB_FOLDER']}/work")
 _run_the_one_that_this_hides()

@@ -1,6 +1,5 @@
 """These tests run in the usual environment. What they rehearse runs in another, which has PyTorch's CUDA build."""
 
-import os
 import shutil
 import textwrap
 from pathlib import Path
@@ -42,15 +41,3 @@ def project(tmp_path, monkeypatch, home, compiled):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     return Project(tmp_path / "user's project")
-
-
-@pytest.fixture(autouse=True)
-def cuda_python(request, monkeypatch):
-    """For a test that is marked `cuda_build`, it is the `python` on PATH."""
-    if not request.node.get_closest_marker("cuda_build"):
-        return None
-    if not os.environ.get("CUDA_PYTHON"):
-        pytest.skip("needs CUDA_PYTHON, a Python with PyTorch's CUDA build; `make test-cuda` makes one")
-    python = Path(os.environ["CUDA_PYTHON"]).absolute()
-    monkeypatch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
-    return python

@@ -1,0 +1,3 @@
+script: train.py
+priority: 2
+vram_gb: 2
