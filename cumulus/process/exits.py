@@ -15,6 +15,11 @@ def at_exit(handler: Callable[[str | None], object]) -> None:
     atexit.register(lambda: handler(_failure()))
 
 
+def forget_caught_exit() -> None:
+    """The script is going on, so it has caught any `sys.exit` so far."""
+    _statuses.clear()
+
+
 @cache
 def _note_statuses() -> None:
     """Hydra, for one, turns every error into `sys.exit(1)`."""

@@ -1,13 +1,11 @@
 """What a script does after its last fit, such as testing and exporting. If that crashes, the run has not succeeded."""
 
-import atexit
 import multiprocessing
 import os
 import sys
 from contextlib import suppress
-from functools import wraps
-from typing import Any, NoReturn
 
+from cumulus.process import exits
 from cumulus.runs.attempt import Attempt
 from cumulus.storage.locks import ProcessLock
 from cumulus.tracking.ending import expect_exit, has_exited
@@ -18,14 +16,13 @@ class Aftermath:
 
     def __init__(self) -> None:
         self._watched: tuple[Attempt, ProcessLock] | None = None
-        self._exit_status: object = None
         self._is_installed = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_watched", None))
 
     def watch(self, attempt: Attempt, following: ProcessLock) -> None:
         """It takes over the lock that keeps the shipper following the run."""
         self.end()
-        self._watched, self._exit_status = (attempt, following), None
+        self._watched = attempt, following
         # A notebook's errors and a worker's end say nothing about a fit that is over.
         if "ipykernel" in sys.modules or hasattr(sys, "ps1") or multiprocessing.parent_process() is not None:
             self._watched = None
@@ -33,8 +30,10 @@ class Aftermath:
             return
         with suppress(OSError):
             expect_exit(attempt.folder, attempt.number)
+        exits.forget_caught_exit()
         if not self._is_installed:
-            self._install()
+            self._is_installed = True
+            exits.at_exit(self.end)
 
     def end(self, failure: str | None = None) -> None:
         if self._watched is None:
@@ -47,26 +46,6 @@ class Aftermath:
             elif not was_expected:  # A machine that cannot see our lock has taken us for killed.
                 attempt.events.status("succeeded", "finished")
         following.release()
-
-    def _install(self) -> None:
-        self._is_installed, leave = True, sys.exit
-
-        # Python shows exit handlers no exit status, and Hydra, for one, turns every error into `sys.exit(1)`.
-        @wraps(leave)
-        def note_and_leave(status: Any = None, /) -> NoReturn:
-            self._exit_status = status
-            leave(status)
-
-        sys.exit = note_and_leave
-        atexit.register(self._at_exit)
-
-    def _at_exit(self) -> None:
-        if (error := getattr(sys, "last_value", None)) is not None:
-            self.end(f"failed with {type(error).__name__}")
-        elif (status := self._exit_status) not in (None, 0):
-            self.end(f"exited with status {status if isinstance(status, int) else 1}")
-        else:
-            self.end()
 
 
 aftermath = Aftermath()
