@@ -16,13 +16,13 @@ from cumulus.runs.run import Run
 from cumulus.runs.standalone.script import Script
 from cumulus.training.agreement import Ranks
 from cumulus.training.data.randomness import Generators
+from cumulus.training.marks import FitMarks
 from cumulus.training.saving import left_out
 from cumulus.training.saving.files import KEY, MAIN_FILE
 from cumulus.training.saving.writer import Draft, Writer
 from cumulus.vram.meter import is_out_of_memory
 from cumulus.vram.watch import MemoryWatch
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.marks import FitMarks
 from lightning_cumulus.options import Options
 from lightning_cumulus.profiling import watch_memory
 from lightning_cumulus.run import RunFinder, traits_of
@@ -149,7 +149,9 @@ class Fit:
 
     def _choose_checkpoint(self, path: Any, load: Callable[[], dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
         self._settle_run()
-        self.memory = watch_memory(self._trainer, self.opened.attempt, self.ranks.rank)
+        self.memory = watch_memory(
+            self._trainer, self.opened.attempt, self.ranks.rank, has_workload=self._model.has_workload
+        )
         self._internals.watch_hooks(self._hear)
         if self._tracker is not None:
             self._tracker.remember_loggers()
@@ -308,10 +310,13 @@ class Fit:
 
 
 def check_strategy(internals: Internals, options: Options) -> None:
-    if not kind_of_model(internals).can_leave_out and (options.skip_parameters or options.skip_frozen):
+    if not kind_of_model(internals).shows_parameters and (options.skip_parameters or options.skip_frozen):
         problem = "hides the parameters that skip_parameters and skip_frozen would leave out"
         fix = "Drop those options, or use strategy='cumulus_sharded' or ModelParallelStrategy."
         raise InputError("strategy", type(internals.trainer.strategy).__name__, problem, fix)
+    if options.keep_epochs and internals.has_engine and internals.trainer.accumulate_grad_batches > 1:
+        problem = "cannot be kept, since DeepSpeed accumulates gradients across the end of an epoch"
+        raise InputError("keep_epochs", options.keep_epochs, problem, "Keep them with a ModelCheckpoint.")
 
 
 def _normalised(ckpt_path: Any) -> str | None:

@@ -10,23 +10,25 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
-from typing import Any, NoReturn
+from typing import Any
 
 import torch.distributed as dist
 import torch.multiprocessing
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from cumulus.errors import CumulusError
+from cumulus.integrations.lightning import TRAINER
 from cumulus.process import signals
+from cumulus.process.patches import patched
 from cumulus.runs.attempt import PREEMPTED_EXIT_CODE
 from cumulus.runs.standalone.script import Script
 from cumulus.training import attachment
-from cumulus.training.requeue import requeue_slurm_job
+from cumulus.training.marks import FitMarks
 from cumulus.training.state.outline import is_library
-from lightning_cumulus import attaching
-from lightning_cumulus.adapter import Internals, check_version, intercept_fits, patched
+from cumulus.training.stopping import announce_stop, exit_preempted
+from lightning_cumulus.adapter import Internals, check_version, intercept_fits
 from lightning_cumulus.fit import Fit, FitRequest, check_strategy
-from lightning_cumulus.marks import FitMarks
+from lightning_cumulus.marks import marks_of
 from lightning_cumulus.options import Options
 from lightning_cumulus.saving import Stopped
 
@@ -57,6 +59,7 @@ def around_fit(launch: Callable[..., Any], trainer: Any, function: Any, *argumen
         return launch(trainer, function, *arguments, **options)
     module, has_callback = arguments[0], hasattr(trainer.strategy, "default_callback") or bool(_callbacks(trainer))
     attaches = not has_callback and attachment.is_wanted()
+    kind = type(module).__qualname__  # FSDP2 gives the module another class.
     may_be_ours = has_callback or attaches or not is_library(module.configure_callbacks)
     with ExitStack() as stack:
         try:
@@ -67,7 +70,7 @@ def around_fit(launch: Callable[..., Any], trainer: Any, function: Any, *argumen
         except Exception as error:
             if not attaches:
                 raise
-            attaching.decline(error)
+            _decline(error)
             internals = None
         if internals is None:
             return launch(trainer, function, *arguments, **options)
@@ -78,10 +81,10 @@ def around_fit(launch: Callable[..., Any], trainer: Any, function: Any, *argumen
         on_rank = partial(_fit_on_rank, trainer, function, _script, marks, attaches)
         result = launch(trainer, on_rank, *arguments, **options)
         if not internals.is_trial() and not isinstance(result, Stopped):
-            _script.finished_fits[type(module).__qualname__] += 1
+            _script.finished_fits[kind] += 1
             _script.finished_summaries += [marks.summary()] if marks else []
     if isinstance(result, Stopped):
-        _exit_preempted()
+        exit_preempted()
     return result
 
 
@@ -90,15 +93,20 @@ def _callbacks(trainer: Any) -> list[Supervised]:
 
 
 def _check_attachable(trainer: Any) -> None:
-    attaching.check_not_detached()
+    attachment.check_not_detached()
     check_version(trainer)
     check_strategy(Internals(trainer, ExitStack()), Options())
+
+
+def _decline(error: Exception) -> None:
+    """The script never asked for the callback, so its fit goes on without."""
+    attachment.decline(TRAINER, str(error) or repr(error))
 
 
 def _take_marks(internals: Internals, module: Any, train: Any, _: Any, datamodule: Any, *rest: Any) -> FitMarks:
     if isinstance(train, internals.lightning().LightningDataModule):
         train, datamodule = None, train
-    return FitMarks.take(internals.trainer, module, internals.flattened(train), datamodule, _script.finished_summaries)
+    return marks_of(internals.trainer, module, internals.flattened(train), datamodule, _script.finished_summaries)
 
 
 def _fit_on_rank(
@@ -108,7 +116,8 @@ def _fit_on_rank(
     with ExitStack() as stack:
         internals = Internals(trainer, stack)
         *data, ckpt_path, weights_only = arguments
-        request = marks and FitRequest(script, marks, ckpt_path or internals.given_ckpt_path(), weights_only)
+        start = ckpt_path or internals.given_ckpt_path()
+        request = FitRequest(script, marks, start, weights_only) if marks else None
         rank = _Rank(internals, stack, request, attaches=attaches)
         if request and ckpt_path == "hpc" and not internals.has_hpc_checkpoint():
             ckpt_path = None  # We save in place of Lightning's handler, so it would never find one.
@@ -135,8 +144,8 @@ class _Rank:
             return
         self.fit.fail(error)
         if self._attaches and self.fit.is_restoring and isinstance(error, Exception):
-            attaching.detach_for_good(error)
-            _exit_preempted()
+            attachment.detach_for_good(error)
+            exit_preempted()
 
     def finish(self) -> None:
         if self.fit is not None and self.fit.saving is not None:
@@ -157,7 +166,8 @@ class _Rank:
             bar.on_exception(internals.trainer, internals.trainer.lightning_module, stopped)
         self._call_earlier_handler(stopped.number)
         if self.fit.ranks.is_first:
-            self._announce(stopped)
+            requeue = self._callback.options.requeue
+            announce_stop(stopped.number, stopped.step, is_scheduled=self.fit.opened.is_scheduled, requeue=requeue)
         internals.abandon()
         if internals.spawns_ranks():
             self._stack.close()
@@ -166,17 +176,6 @@ class _Rank:
         if by_keyboard:
             raise KeyboardInterrupt from None
         return stopped
-
-    def _announce(self, stopped: Stopped) -> None:
-        assert self.fit is not None
-        saved = "The last save failed" if stopped.step is None else f"Saved step {stopped.step}"
-        cause = "Interrupted" if stopped.number == signal.SIGINT else "Preempted"
-        if self.fit.opened.is_scheduled:
-            logger.warning("%s. %s.", cause, saved)
-        elif cause == "Preempted" and self._callback.options.requeue and requeue_slurm_job():
-            logger.warning("%s. %s, and requeued the Slurm job.", cause, saved)
-        else:
-            logger.warning("%s. %s. Run the same command again to resume.", cause, saved)
 
     def _call_earlier_handler(self, number: int) -> None:
         """A launcher's or the script's, say to upload or to requeue. It runs once the checkpoint is safe."""
@@ -224,13 +223,13 @@ class _Rank:
         except Exception as error:
             if not self._attaches:
                 raise
-            attaching.decline(error)
+            _decline(error)
             self._stack.close()
             if self._flag.received:
                 signal.raise_signal(self._flag.received)
         else:
             if self._attaches and self.fit.ranks.is_first and not self._request.script.finished_summaries:
-                attaching.announce()
+                attachment.announce(TRAINER)
 
 
 def _outlive(ranks: list["subprocess.Popen[bytes]"]) -> None:
@@ -265,7 +264,7 @@ def _relaying_to_spawned_ranks(launcher: Any) -> Iterator[None]:
         try:
             yield
         except Stopped:
-            _exit_preempted()
+            exit_preempted()
 
 
 def _join(original: Callable[[], bool]) -> bool:
@@ -277,8 +276,3 @@ def _join(original: Callable[[], bool]) -> bool:
         if error.exit_code == _INTERRUPTED_EXIT_CODE:
             raise KeyboardInterrupt from None
         raise
-
-
-def _exit_preempted() -> NoReturn:
-    atexit.register(signals.ignore_all)
-    raise SystemExit(PREEMPTED_EXIT_CODE) from None

@@ -1,6 +1,5 @@
 """What only the trainer knows of the workload that a fit's memory profile is of."""
 
-from functools import partial
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -12,10 +11,14 @@ from cumulus.vram.watch import MemoryWatch
 _AUTOCAST_DTYPES = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
 
 
-def watch_memory(trainer: Any, attempt: Attempt, rank: int) -> MemoryWatch | None:
+def watch_memory(trainer: Any, attempt: Attempt, rank: int, *, has_workload: bool) -> MemoryWatch | None:
     """Only a fit on a GPU has a profile."""
     device = trainer.strategy.root_device
-    return MemoryWatch(attempt, rank, device, partial(infer_workload, trainer)) if device.type == "cuda" else None
+    if device.type != "cuda":
+        return None
+    return MemoryWatch(
+        attempt, rank, device, lambda batches: infer_workload(trainer, batches) if has_workload else None
+    )
 
 
 def infer_workload(trainer: Any, batches: Batches) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from cumulus.runs.standalone.script import Script
 from cumulus.storage.checkpoints import Checkpoint, CheckpointStore
 from cumulus.storage.locations import Location
 from cumulus.training.identity import describe_loader, digest, hyperparameters, layout
-from lightning_cumulus.marks import FitMarks
+from cumulus.training.marks import FitMarks
 from lightning_cumulus.options import Options
 
 _STANDALONE_STORE = "fit"

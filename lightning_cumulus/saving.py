@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from cumulus.process.signals import StopFlag
 from cumulus.storage.checkpoints import SupersededError
-from cumulus.training.agreement import Pace, Ranks
+from cumulus.training.agreement import Ranks
+from cumulus.training.cadence import Cadence
 from cumulus.training.saving.writer import Draft, Writer
 from lightning_cumulus.adapter import Internals
 from lightning_cumulus.options import Options
@@ -42,12 +43,11 @@ class Saving:
         """`may_fail` is whether a state that cannot be saved at all ends the fit, rather than being reported."""
         self._may_fail = may_fail
         self._internals, self._trainer, self._options = internals, internals.trainer, options
-        self._ranks, self._flag, self.writer, self._draft = ranks, flag, writer, draft
+        self._ranks, self.writer, self._draft = ranks, writer, draft
         self._callbacks = self._trainer.callbacks
         self._saved_place: object = None
-        self._saved_step = self._seen_step = self._trainer.global_step
-        self._saved_time = time.monotonic()
-        self._pace = Pace()
+        self._seen_step = self._trainer.global_step
+        self._cadence = Cadence(options, ranks, flag, self._seen_step)
         self._just_voted = False
         self._held: Draft | None = None
         self._validation_started = 0.0
@@ -56,7 +56,7 @@ class Saving:
 
     def is_saved_at(self, stage: Stage) -> None:
         self._saved_place = self._place(stage)
-        self._saved_step, self._saved_time = self._trainer.global_step, time.monotonic()
+        self._cadence.saved(self._trainer.global_step)
 
     def before_batch(self) -> None:
         """Only after start-up, a validation or the turn of an epoch: otherwise the ranks have only just voted."""
@@ -70,34 +70,23 @@ class Saving:
         step, self._seen_step = self._trainer.global_step, self._trainer.global_step
         if not self._just_voted:
             return
-        options, every = self._options, self._options.every_n_steps
-        is_step = every is not None and step // every > self._saved_step // every
-        if self._ranks.size > 1 and not (self._pace.count_step() or is_step or self._internals.may_leave_training()):
-            return
-        elapsed = time.monotonic() - self._saved_time
-        long_enough = max(_SHORT_VALIDATION_SECONDS, _LEAST_VALIDATION_PER_COPY * self.writer.copy_seconds)
-        number, is_time, is_busy, hold, steps = self._ranks.largest(
-            self._flag.received or 0,
-            options.every_seconds is not None and elapsed >= options.every_seconds,
-            self.writer.is_busy,
-            self._validation_seconds > long_enough and self._internals.will_validate(),
-            -self._pace.propose(),
-        )
-        self._pace.agreed_steps = -steps
+        may_leave = self._internals.may_leave_training()
+        # Lightning counts no steps for a script that steps its optimizers behind Lightning's back.
+        number, is_due = self._cadence.after_step(step, is_busy=self.writer.is_busy, may_skip=not may_leave, moved=True)
         if self._saved_place == self._place("after_batch"):
             self._may_leave_validation = True
             if number:
                 self._stop(number, "after_batch")
             return
-        pinned = self._trainer.current_epoch in options.keep_epochs and self._internals.is_epoch_trained
+        pinned = self._trainer.current_epoch in self._options.keep_epochs and self._internals.is_epoch_trained
         if number:
             self._stop(number, "after_batch", pinned)
-        if pinned or is_step or (is_time and not is_busy):
+        if pinned or is_due:
             with self._attempting():
                 self.writer.write_later(self.writer.copy(self._draft("after_batch", pinned)))
             self.is_saved_at("after_batch")
             self._may_leave_validation = True
-        elif hold:
+        elif may_leave and self._is_long_validation_next():
             # Callbacks may swap the weights for a validation, so what a signal during it saves is taken before.
             with self._attempting():
                 self._held = self.writer.copy(self._draft("after_batch", False))
@@ -120,7 +109,7 @@ class Saving:
             self._may_leave_validation = most == -least
 
     def _validation_batch_starts(self) -> None:
-        if self._may_leave_validation and (number := self._vote()):
+        if self._may_leave_validation and (number := self._cadence.signal()):
             if self._held is not None:
                 self.writer.write_now(self._held)
             self._leave(number)
@@ -130,7 +119,7 @@ class Saving:
         self._validation_seconds = time.monotonic() - self._validation_started
 
     def stop_if_asked(self, stage: Stage) -> None:
-        if number := self._vote():
+        if number := self._cadence.signal():
             self._stop(number, stage)
 
     def finish(self) -> None:
@@ -151,8 +140,9 @@ class Saving:
             if not self.writer.has_failed:
                 self.writer.report(self._trainer.global_step, error)
 
-    def _vote(self) -> int:
-        return self._ranks.largest(self._flag.received or 0)[0]
+    def _is_long_validation_next(self) -> bool:
+        long_enough = max(_SHORT_VALIDATION_SECONDS, _LEAST_VALIDATION_PER_COPY * self.writer.copy_seconds)
+        return bool(self._ranks.largest(self._validation_seconds > long_enough and self._internals.will_validate())[0])
 
     def _place(self, stage: Stage) -> object:
         return self._trainer.current_epoch, self._internals.batches_done, stage
@@ -165,6 +155,8 @@ class Saving:
             return not self._internals.is_accumulating
         # The gradients are saved, but only the first rank's, and ranks may differ until they step.
         has_stepped = self._trainer.global_step != self._seen_step
+        if self._internals.has_engine:  # Its gradients cannot be saved at all.
+            return has_stepped and not self._internals.is_accumulating
         return self._ranks.size == 1 or has_stepped or not self._internals.batches_done
 
     def _stop(self, number: int, stage: Stage, pinned: bool = False) -> NoReturn:

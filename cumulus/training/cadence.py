@@ -27,8 +27,11 @@ class Cadence:
         wait = float("inf") if seconds is None else max(seconds, _TRAINING_PER_STALL * stall_seconds)
         self._saved_step, self._due_at = step, time.monotonic() + wait
 
-    def after_step(self, step: int, *, is_busy: bool = False, may_skip: bool = True) -> Decision:
-        """`is_busy` says that the last save is still being written. `may_skip` is False before a long pause."""
+    def after_step(self, step: int, *, is_busy: bool = False, may_skip: bool = True, moved: bool = False) -> Decision:
+        """`is_busy` says that the last save is still being written. `may_skip` is False before a long pause.
+
+        `moved` says that there is something new to save even if `step` is what it was.
+        """
         every = self._options.every_n_steps
         is_step = every is not None and step // every > self._saved_step // every
         if self._ranks.size > 1 and not self._pace.count_step() and may_skip and not is_step:
@@ -37,7 +40,7 @@ class Cadence:
             self._flag.received or 0, time.monotonic() >= self._due_at, is_busy, -self._pace.propose()
         )
         self._pace.agreed_steps = -steps
-        return Decision(number, is_step or bool(is_time and not any_is_busy and step > self._saved_step))
+        return Decision(number, is_step or bool(is_time and not any_is_busy and (moved or step > self._saved_step)))
 
     def signal(self) -> int:
         return self._ranks.largest(self._flag.received or 0)[0]

@@ -33,15 +33,25 @@ class FitMarks:
 
     @classmethod
     def take(
-        cls, settings: Mapping[str, object], data: object, weights: Iterable[Any], finished: Sequence[tuple[str, str]]
+        cls,
+        settings: Mapping[str, object],
+        data: object,
+        weights: Iterable[Any],
+        finished: Sequence[tuple[str, str]],
+        *,
+        limits: object = None,
     ) -> "FitMarks":
-        """Where the script asks for training. `finished` has the `summary` of each fit before this one."""
+        """Where the script asks for training. `finished` has the `summary` of each fit before this one.
+
+        `limits` say how long it trains. Outside a job, a fit that has other ones still resumes.
+        """
         place, seed = current_place(), torch.initial_seed()
         settings = {**settings, _TURN: contents(place.loop_variables) if place.loop_variables else None}
         signs: dict[str, object] = {
             _PLACE: digest(place.calls) if place.calls else None,
             "data": contents(data),
             "samples": contents(data, "arrays"),
+            "limits": digest(limits),
             "seed": seed if seed < _LARGEST_CHOSEN_SEED else None,
             "random state": zlib.crc32(b"".join(Generators().capture().values())),
             "first weights": digest([outline(value.data) for value in weights]),

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 from cumulus.errors import CumulusError
@@ -76,17 +76,3 @@ def intercept_cluster_detection(strategy_names: Collection[str], choose: Callabl
         return (is_ours and choose()) or detect(connector)
 
     kind._choose_and_init_cluster_environment = replacement
-
-
-@contextmanager
-def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """`replacement` gets the original as its first argument."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, wraps(original)(partial(replacement, original)))
-    try:
-        yield
-    finally:
-        if was_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)

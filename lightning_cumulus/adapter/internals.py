@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
-from lightning_cumulus.adapter.entry import hearing_hooks, package_of, patched
+from cumulus.process.patches import patched
+from lightning_cumulus.adapter.entry import hearing_hooks, package_of
 
 
 class Internals:
@@ -181,7 +182,15 @@ class Internals:
 
     @property
     def is_accumulating(self) -> bool:
+        if self.has_engine:  # It counts on across epochs, where Lightning starts again with each.
+            engine = self.trainer.strategy.model
+            return bool(engine.micro_steps % engine.gradient_accumulation_steps())
         return bool(self._epoch._should_accumulate())
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether DeepSpeed's engine has the gradients."""
+        return bool(self.trainer.strategy.handles_gradient_accumulation)
 
     @property
     def is_restarting(self) -> bool:

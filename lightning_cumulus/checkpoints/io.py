@@ -12,7 +12,7 @@ from cumulus.storage.files import replacing
 from cumulus.storage.locations import Location
 from cumulus.training.saving import shards
 from cumulus.training.saving.background import Background
-from cumulus.training.saving.files import MAIN_FILE, check_version, write
+from cumulus.training.saving.files import MAIN_FILE, OWN_FILES, check_version, write
 
 
 class CumulusCheckpointIO(CheckpointIO):
@@ -46,9 +46,11 @@ class CumulusCheckpointIO(CheckpointIO):
         with file.open("rb") as stream:
             checkpoint = torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only)
         check_version(checkpoint, file.url)
-        return shards.filled(
-            checkpoint, Location(file.filesystem, file.path.rpartition("/")[0]), trusted=weights_only is False
-        )
+        folder = Location(file.filesystem, file.path.rpartition("/")[0])
+        if OWN_FILES in checkpoint:
+            fix = "Get its weights with DeepSpeed's zero_to_fp32, and give that this folder's name as the tag."
+            raise InputError("checkpoint", folder.url, "is in DeepSpeed's format", fix)
+        return shards.filled(checkpoint, folder, trusted=weights_only is False)
 
     def remove_checkpoint(self, path: "str | os.PathLike[str]") -> None:
         # ModelCheckpoint removes the old file right after saving the new one, which must be on disk by then.

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection, SumMetric
@@ -16,6 +17,10 @@ from cumulus.training.state import plain
 from cumulus.training.state.outline import is_library, outline
 from lightning_cumulus.adapter import Internals
 from lightning_cumulus.state.owners import MOST_BYTES, HookOwner, Owner, Submodule, inherited_names
+
+_SET_THEMSELVES_UP = (MetricCollection, LazyModuleMixin, FullyShardedDataParallel)
+_ZEROS_COUNTERS = ("ds_grads_remaining", "applied_pre_backward_ref_cnt")
+"""DeepSpeed keeps them on every module, for the hooks of one step."""
 
 
 class Attributes:
@@ -80,15 +85,15 @@ def _submodules(internals: Internals) -> dict[str, Owner]:
     owners: dict[str, Owner] = {}
     for name, part in internals.trainer.lightning_module.named_modules(prefix="module"):
         if isinstance(part, Metric):
-            owners[name] = Submodule(part, {*of_metrics, *part.metric_state})
-        elif name != "module" and not isinstance(part, MetricCollection | LazyModuleMixin):  # These set themselves up.
+            owners[name] = Submodule(part, {*of_metrics, *part.metric_state, *_ZEROS_COUNTERS})
+        elif name != "module" and not isinstance(part, _SET_THEMSELVES_UP):
             owners[name] = Submodule(part, lightnings)
     return owners
 
 
 def _lightnings(bare: object) -> set[str]:
     """The attributes that are Lightning's and torch's, and not the script's, as a new object shows."""
-    return {*vars(bare), "_hparams", "_hparams_initial"}
+    return {*vars(bare), "_hparams", "_hparams_initial", *_ZEROS_COUNTERS}
 
 
 def _labelled(owners: Iterable[object]) -> dict[str, object]:

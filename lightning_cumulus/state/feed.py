@@ -4,9 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from cumulus.storage.snapshot import snapshot
-from cumulus.training.data.loaders import Observer, ReplayedLoader, resumable
+from cumulus.training.data.loaders import Observer, ReplayedLoader
 from cumulus.training.data.randomness import Generators, States
 from lightning_cumulus.adapter import LoopData
+from lightning_cumulus.state.streams import resumable_loader
 
 
 class Feed:
@@ -91,7 +92,7 @@ class Feed:
         # A hook that is called again may return the same loader, with its persistent workers still running.
         known = {(place, id(item.loader)): item for place, item in enumerate(self._loaders)}
         self._loaders = [
-            known.pop((place, id(loader))) if (place, id(loader)) in known else resumable(loader, self._observer)
+            known.pop((place, id(loader))) if (place, id(loader)) in known else resumable_loader(loader, self._observer)
             for place, loader in enumerate(loaders)
         ]
         for dropped in known.values():

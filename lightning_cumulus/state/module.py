@@ -9,37 +9,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
-from cumulus.training.data.randomness import Generators, is_generator
+from cumulus.training.data.randomness import RandomState, is_generator
 from cumulus.training.state.outline import is_dense
 
 _MOST_BUFFER_BYTES = 16 * 2**20
 
 
-class Randomness:
+def random_state(trainer: Any) -> RandomState:
     """The global generators, the GPU's, and those that the module or a callback holds."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._device = trainer.strategy.root_device
-        self._generators = Generators({name: value for name, value in _attributes(trainer) if is_generator(value)})
-
-    def capture(self) -> dict[str, Any]:
-        on_gpu = torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None
-        return {"host": self._generators.capture(), "gpu": on_gpu}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._generators.restore(state["host"])
-        if state["gpu"] is None or self._device.type != "cuda":
-            return
-        # Setting it, even to what it is, makes cuDNN seed the dropout of its recurrent layers anew.
-        if not torch.equal(state["gpu"], torch.cuda.get_rng_state(self._device)):
-            torch.cuda.set_rng_state(state["gpu"], self._device)
-
-
-def has_cudnn_dropout(trainer: Any) -> bool:
-    """cuDNN keeps a generator of its own for that, which PyTorch gives no way to read."""
-    layers = (part for part in trainer.lightning_module.modules() if isinstance(part, torch.nn.RNNBase))
-    uses_cudnn = trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.enabled
-    return bool(uses_cudnn) and any(layer.dropout and layer.training for layer in layers)
+    own = {name: value for name, value in _attributes(trainer) if is_generator(value)}
+    return RandomState(trainer.strategy.root_device, own)
 
 
 def module_state(trainer: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from cumulus.process.signals import StopFlag
 from cumulus.training.agreement import Ranks
 from cumulus.training.data.loaders import Observer
+from cumulus.training.data.randomness import has_cudnn_dropout
 from cumulus.training.saving import left_out, shards
 from cumulus.training.saving.files import FORMAT_VERSION, KEY, check_version
 from cumulus.training.state import packing, pruning
@@ -22,7 +23,7 @@ from lightning_cumulus.state import optimizers
 from lightning_cumulus.state.attributes import Attributes, map_style_dataset
 from lightning_cumulus.state.feed import Feed
 from lightning_cumulus.state.models import WholeModel
-from lightning_cumulus.state.module import Randomness, has_cudnn_dropout, load_module_state, module_state
+from lightning_cumulus.state.module import load_module_state, module_state, random_state
 from lightning_cumulus.state.start_hooks import StartHooks
 from lightning_cumulus.state.weights import Weights
 
@@ -66,7 +67,7 @@ class Progress:
         self.buckets = BucketOrder(self._trainer.strategy.model)
         self._start_hooks = StartHooks(self._internals, between=self.attributes)
         self._optimizer_settings = [
-            {name: value for name, value in optimizer.defaults.items() if isinstance(value, float)}
+            {name: value for name, value in getattr(optimizer, "defaults", {}).items() if isinstance(value, float)}
             for optimizer in self._trainer.optimizers
         ]
         if saved is not None:
@@ -84,7 +85,7 @@ class Progress:
 
     def take_down(self, stage: Stage) -> dict[str, Any]:
         """A Lightning checkpoint whose tensors are the live ones. All ranks call this; the first gets all of it."""
-        randomness = Randomness(self._trainer)
+        randomness = random_state(self._trainer)
         generators = randomness.capture()
         try:
             return self._checkpoint(stage, generators)
@@ -165,7 +166,7 @@ class Progress:
         if len(saved["ranks"]) == self._ranks.size:
             self._model.load_own_state(state.get("model", {}))
         if self._model.saved_rank(saved) is not None:
-            Randomness(self._trainer).restore(state["random"])
+            random_state(self._trainer).restore(state["random"])
         self._compare_script(saved, state)
         return stage
 
@@ -269,7 +270,8 @@ class Progress:
             )
         if saved["optimizer_settings"] != self._optimizer_settings:
             self._differences.append("the script's optimizer settings have changed, and the checkpoint's are used")
-        if saved["stage"] != "finished" and has_cudnn_dropout(self._trainer):
+        module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
+        if saved["stage"] != "finished" and has_cudnn_dropout(module, device):
             self._differences.append("cuDNN's dropout in a recurrent layer cannot be saved, so its masks differ")
         if (state["train"] or {}).get("lost_a_batch"):
             self._differences.append("a batch that had been fetched ahead could not be saved, and is missed")

@@ -10,7 +10,7 @@ from typing import Any
 from cumulus.storage.snapshot import snapshot
 from cumulus.training.state.outline import is_library
 from lightning_cumulus.adapter import Internals
-from lightning_cumulus.state.module import Randomness
+from lightning_cumulus.state.module import random_state
 
 _HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 
@@ -20,7 +20,7 @@ class StartHooks:
         """`between` is called after `on_train_start`, ahead of each epoch's hooks."""
         self._internals, self._trainer, self._between = internals, internals.trainer, between
         self._has_own = has_own_start_hooks(self._trainer)
-        self._randomness = Randomness(self._trainer)
+        self._randomness = random_state(self._trainer)
         self.drew_from: dict[str, Any] = {}
         """The generators before each of the two, so that the script's hooks draw the same again."""
         internals.watch_starts(training=lambda: self._note("training"), epoch=self._epoch_starts)

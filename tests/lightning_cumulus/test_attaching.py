@@ -82,6 +82,20 @@ def test_a_script_with_the_standalone_package_alone_resumes_and_its_checkpoints_
     assert b"umulus" not in own.read_bytes().replace(os.fsencode(tmp_path), b"")
 
 
+def test_a_submitted_script_is_attached_to_unless_that_is_turned_off_or_nothing_can_evict_it(cluster):
+    cluster.script(PLAIN.format(package="lightning", options={}))
+
+    def submitted(*flags):
+        job_id = cluster.json("submit", *flags, "train.py")["job_id"]
+        cluster.client.wait_for_completion(job_id, 240)
+        steps = [int(line.split()[1]) for line in cluster.output(job_id).splitlines() if line.startswith("step")]
+        return steps, "attached to Lightning's Trainer" in cluster.command("status", job_id).stdout
+
+    assert submitted() == ([0, 1, 2, 3], True)
+    # Lightning's own handler has the signal, and the script ends there.
+    assert submitted("--no-attach") == submitted("--no-preemptible") == ([0, 1], False)
+
+
 def test_spawned_ranks_are_attached_to(job, tmp_path):
     assert run_plain(tmp_path, job, "lightning", 75, strategy="ddp_spawn", devices=1) == [0, 1]
     assert run_plain(tmp_path, job, "lightning", 0) == [2, 3]

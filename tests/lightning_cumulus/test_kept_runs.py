@@ -42,6 +42,7 @@ def test_a_finished_fit_is_needed_until_its_script_has_ended(runs, home, monkeyp
     monkeypatch.setattr(toy.Model, "on_train_end", lambda _: seen.append(states(home)))
 
     def script():
+        toy.pl.seed_everything(1)  # It has no file of its own, so its place cannot show which fit is which.
         toy.make_trainer(SHORT).fit(toy.Model(), toy.Data({}))
         toy.make_trainer({"trainer": {"max_epochs": 2}}).fit(toy.Model(), toy.Data({}))
 

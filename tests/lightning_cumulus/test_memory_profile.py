@@ -63,7 +63,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(meter.Meter, "start", lambda _: None)
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", gpu.statistics)
 
-    def watch(trainer, attempt, rank):
+    def watch(trainer, attempt, rank, has_workload):
         return MemoryWatch(attempt, rank, torch.device("cpu"), partial(infer_workload, trainer))
 
     monkeypatch.setattr("lightning_cumulus.fit.watch_memory", watch)

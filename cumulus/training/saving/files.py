@@ -9,6 +9,8 @@ from cumulus.storage.files import check_format
 MAIN_FILE = "checkpoint.ckpt"
 KEY = "cumulus"
 """Where a checkpoint holds what the framework's own lacks."""
+OWN_FILES = "cumulus_files"
+"""Where a checkpoint holds the files that each rank writes in another library's format."""
 FORMAT_VERSION = 1
 
 

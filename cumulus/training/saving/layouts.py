@@ -1,13 +1,15 @@
 """How a checkpoint is divided into the store's files."""
 
+from collections.abc import Callable
 from typing import Any
 
+from cumulus.errors import CumulusError
 from cumulus.storage import snapshot
 from cumulus.storage.checkpoints import Checkpoint, CheckpointStore, StoredFile
 from cumulus.storage.locations import Location
 from cumulus.training.agreement import Ranks
 from cumulus.training.saving import shards
-from cumulus.training.saving.files import KEY, MAIN_FILE, check_version, write
+from cumulus.training.saving.files import KEY, MAIN_FILE, OWN_FILES, check_version, write
 
 
 class SingleFile:
@@ -50,7 +52,7 @@ class Sharded(SingleFile):
         name = self._ranks.from_first(store.next_name)
         own: list[StoredFile] = []
         try:
-            main = shards.save(state, lambda file: store.writing(name, file, own.append), self._ranks.group)
+            main = self._write_own(state, lambda file: store.writing(name, file, own.append))
             files = [file for files in self._ranks.gather(own) for file in files]
 
             def finish() -> None:
@@ -67,6 +69,10 @@ class Sharded(SingleFile):
     def close(self) -> None:
         self._ranks.close()
 
+    def _write_own(self, state: dict[str, Any], open_file: Callable[[str], Any]) -> dict[str, Any]:
+        """Returns what belongs in the main file. If one rank fails, all do."""
+        return shards.save(state, open_file, self._ranks.group)
+
     def _mesh(self) -> Any:
         return next((value.device_mesh for value in self._module.parameters() if shards.is_sharded(value)), None)
 
@@ -80,3 +86,26 @@ class Sharded(SingleFile):
             for index, values in saved["state"].items():
                 pairs += [(value, parameters.get(names[index])) for value in values.values()]
         return shards.places(pairs)
+
+
+class OwnFiles(Sharded):
+    """Every rank writes the files that it has under `OWN_FILES`. Reading puts the stored checkpoint there."""
+
+    def read(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        return {**super().read(checkpoint), OWN_FILES: checkpoint}
+
+    def _write_own(self, state: dict[str, Any], open_file: Callable[[str], Any]) -> dict[str, Any]:
+        problem = None
+        try:
+            for file, content in state[OWN_FILES].items():
+                with open_file(file) as stream:
+                    write(content, stream)
+        except Exception as error:  # The other ranks must hear of it, or they would wait for this one.
+            problem = f"rank {self._ranks.rank}: {error}"
+        problems = self._ranks.gather(problem)
+        if problem := self._ranks.from_first(lambda: next(filter(None, problems), None)):
+            raise CumulusError(problem)
+        return {**state, OWN_FILES: None}
+
+    def _places(self, main: dict[str, Any]) -> shards.Places:
+        return {}

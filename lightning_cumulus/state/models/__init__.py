@@ -5,6 +5,7 @@ from lightning_cumulus.adapter import Internals
 from lightning_cumulus.state.models.flat import FlatModel
 from lightning_cumulus.state.models.meshed import MeshedModel
 from lightning_cumulus.state.models.whole import WholeModel
+from lightning_cumulus.state.models.zero import ZeroModel
 
 __all__ = ["WholeModel", "kind_of_model"]
 
@@ -15,8 +16,10 @@ def kind_of_model(internals: Internals) -> type[WholeModel]:
         return FlatModel
     if isinstance(strategy, strategies.ModelParallelStrategy):
         return MeshedModel
+    if isinstance(strategy, strategies.DeepSpeedStrategy):
+        return ZeroModel
     is_whole = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
-    if is_whole and not isinstance(strategy, strategies.DeepSpeedStrategy | strategies.XLAStrategy):
+    if is_whole and not isinstance(strategy, strategies.XLAStrategy):
         return WholeModel
-    fix = "Use one device, DDP, FSDP or ModelParallelStrategy."
+    fix = "Use one device, DDP, FSDP, DeepSpeed or ModelParallelStrategy."
     raise InputError("strategy", type(strategy).__name__, "is not one that CumulusCallback can resume", fix)

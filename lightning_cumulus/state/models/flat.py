@@ -7,11 +7,11 @@ import torch
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
-from cumulus.training import identity
+from cumulus.process.patches import patched
 from cumulus.training.agreement import Ranks
 from cumulus.training.saving import shards
 from cumulus.training.saving.layouts import Sharded, SingleFile
-from lightning_cumulus.adapter import Internals, patched
+from lightning_cumulus.adapter import Internals
 from lightning_cumulus.state.models.whole import WholeModel
 from lightning_cumulus.state.start_hooks import has_own_start_hooks
 
@@ -21,20 +21,16 @@ _Wrapper = fsdp.FullyShardedDataParallel
 class FlatModel(WholeModel):
     """A checkpoint is one file or shards, as the strategy's `state_dict_type` says."""
 
-    can_leave_out = False
+    shows_parameters = False
 
     def __init__(self, internals: Internals, ranks: Ranks) -> None:
         super().__init__(internals, ranks)
-        self._shapes = ""
-        internals.before(self._strategy, "setup", self._note_shapes)
+        self._note_shapes_before_setup("FSDP")
 
     def layout(self) -> SingleFile:
         if not self._internals.saves_fsdp_shards():
             return SingleFile(self._ranks)
         return _FlatShards(self._ranks, self._module, self._empty_shards)
-
-    def shapes(self) -> str:
-        return self._shapes
 
     def dump(self) -> dict[str, Any]:
         # Lightning would number the parameters in the module's order, which is not that of an optimizer's groups.
@@ -59,10 +55,6 @@ class FlatModel(WholeModel):
 
     def prepare(self, checkpoint: dict[str, Any]) -> None:
         self._load_with(self._load_weights, self._load_optimizers)
-
-    def _note_shapes(self) -> None:
-        """Once the module is wrapped, they are those of one rank's pieces."""
-        self._shapes = identity.digest(["FSDP", super().shapes()])
 
     def _load_weights(self, checkpoint: dict[str, Any], strict: bool) -> None:
         weights = checkpoint["state_dict"]

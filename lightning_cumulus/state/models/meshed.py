@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from cumulus.process.patches import patched
 from cumulus.training.saving import shards
 from cumulus.training.saving.layouts import Sharded
 from cumulus.training.saving.left_out import fingerprint
 from cumulus.training.state.outline import is_dense
-from lightning_cumulus.adapter import patched
 from lightning_cumulus.state.models.whole import WholeModel
 from lightning_cumulus.state.weights import Weights
 

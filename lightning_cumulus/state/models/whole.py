@@ -15,13 +15,13 @@ from lightning_cumulus.state.weights import Weights
 class WholeModel:
     """The other kinds derive from it. All ranks call every method but `shapes`."""
 
-    can_leave_out = True
-    """Whether `skip_parameters` and `skip_frozen` work."""
+    shows_parameters = True
+    """Whether the module's parameters keep their names and shapes, so that they can be counted and left out."""
 
     def __init__(self, internals: Internals, ranks: Ranks) -> None:
         self._internals, self._ranks = internals, ranks
         self._trainer, self._strategy = internals.trainer, internals.trainer.strategy
-        self._module = internals.trainer.lightning_module
+        self._module, self._early_shapes = internals.trainer.lightning_module, ""
 
     def layout(self) -> SingleFile:
         layout: SingleFile = getattr(self._strategy, "checkpoint_layout", SingleFile)(self._ranks)
@@ -29,12 +29,17 @@ class WholeModel:
 
     def shapes(self) -> str:
         """The same for models that can load each other's checkpoints."""
-        return identity.layout(self._module)
+        return self._early_shapes or identity.layout(self._module)
 
     @property
     def replicas(self) -> int:
         """How many ranks see batches of their own."""
         return self._ranks.size
+
+    @property
+    def has_workload(self) -> bool:
+        """Whether a `Workload` can describe it. A wrong one would mislead the predictor."""
+        return self.shows_parameters and self.replicas == self._ranks.size
 
     def saved_rank(self, saved: dict[str, Any]) -> int | None:
         """The rank whose own state this one goes on with, or None for a rank that is new."""
@@ -59,6 +64,14 @@ class WholeModel:
         """Lightning is about to restore `checkpoint`. Returns what keeps the weights through the start hooks."""
         self._internals.widen_weights()
         return Weights(self._internals, checkpoint) if has_own_start_hooks(self._trainer) else None
+
+    def _note_shapes_before_setup(self, kind: str) -> None:
+        """For a strategy after whose setup they are those of one rank's pieces, and whose checkpoints are its own."""
+
+        def note() -> None:
+            self._early_shapes = identity.digest([kind, identity.layout(self._module)])
+
+        self._internals.before(self._strategy, "setup", note)
 
     def _load_with(self, weights: Any, optimizers: Any) -> None:
         """Lightning's sharded strategies load from a path of their own format, and do nothing with a dictionary."""
