@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial, wraps
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class Tracker:
         events = attempt.events.of_fit(f"{program}/{self._fit_name}", type(module).__name__)
         _fitted.append(_Fitted(weakref.ref(module), _description(module), events, attempt.folder))
         self._internals.undo.push(self._note_end)
+        _hear_tests_of(self._internals.lightning().Trainer)
         return events
 
     def _note_end(self, _: object, error: BaseException | None, __: object) -> None:
@@ -137,9 +138,23 @@ class Tracker:
             thread.join(deadline - time.monotonic())
 
 
-def log_test_results(trainer: Any, results: Any) -> None:
+@cache
+def _hear_tests_of(trainer_class: Any) -> None:
+    """For good and for every trainer, since a test comes after the fit and often has a trainer of its own."""
+    original = trainer_class.test
+
+    @wraps(original)
+    def test(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        results = original(trainer, *arguments, **options)
+        _log_test_results(trainer, results)
+        return results
+
+    trainer_class.test = test
+
+
+def _log_test_results(trainer: Any, results: Any) -> None:
     """They go to the fit that trained the module, or one like it if it was loaded. Failing that, to the job."""
-    if trainer.state.fn != "test" or not results or not trainer.is_global_zero or trainer.fast_dev_run:
+    if not results or not trainer.is_global_zero or trainer.fast_dev_run:
         return
     module, job = trainer.lightning_module, Attempt.from_environment()
     fits = [fit for fit in _fitted if fit.module() is module]

@@ -16,6 +16,8 @@ ACCESS_PREFIXES = (
     *("AWS_ACCESS_", "AWS_SECRET_", "AWS_SESSION_", "AWS_PROFILE", "AWS_DEFAULT_REGION"),
     *("AWS_REGION", "AWS_ROLE_", "AWS_WEB_IDENTITY_", "SAGEMAKER_", "AZURE_"),
 )
+_NAMING_PARAMS = ("job.name", "job.script", "job.workload_type")
+"""The run's name and source show the first two anyway, and the third is one of our own words."""
 _SINCE_VERSION_2 = ("experiment_id", "run_id", "is_nested")
 
 # Blanking every "1", "INFO" or "0.001" would ruin a log and protect nothing.
@@ -69,6 +71,9 @@ class Destination:
         for secret in self.secrets:
             text = text.replace(secret, "[hidden]")
         return hide_passwords(text)
+
+    def redact_param(self, name: str, value: str) -> str:
+        return value if name in _NAMING_PARAMS else self.redact(value)
 
     def save_once(self, folder: RunFolder) -> None:
         """Later attempts keep the first one's destination, since half a run is of no use."""

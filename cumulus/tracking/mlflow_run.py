@@ -84,7 +84,7 @@ class MlflowRun:
     def take_params(self, values: dict[str, str], *, by_script: bool = False) -> None:
         known = self.sent.params
         for name, value in values.items():
-            key, text = _key(name), self.text(value)
+            key, text = _key(name), storable(self._destination.redact_param(name, value))
             if key not in known and _BY_SCRIPT + key not in known:
                 self._params[key] = text
             # A script and a callback may write one value in two ways, so each is compared only with itself.

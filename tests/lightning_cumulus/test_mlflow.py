@@ -11,13 +11,22 @@ import mlflow_runs
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.shipper import ship
+from mlflow_runs import curve
 from waiting import until
 
 LOGGED = {"trainer": {"log_every_n_steps": 1}}
 
 
-def curve(client, run, name):
-    return [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, name)]
+class Tested(toy.Model):
+    __test__ = False
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_width", float(self.hparams.width))
+
+
+def ship_standalone_runs(home):
+    for events in home.runs.glob("*/events"):
+        ship(home, RunFolder(events.parent))
 
 
 def validation_losses(runs):
@@ -77,6 +86,59 @@ def test_the_scripts_own_logger_goes_on_in_its_run(runs, home):
     client, (run,) = mlflow_runs.runs(home)
     assert run.info.status == "FINISHED"
     assert [step for step, _ in curve(client, run, "loss_step")] == list(range(18))
+
+
+def test_the_scripts_own_logger_repeats_no_step_that_a_crash_made_the_fit_redo(runs, home):
+    mlflow_runs.prepare_database(home)
+
+    def config():
+        own = MLFlowLogger("mine", tracking_uri=mlflow_store.default_uri(home), prefix="a")
+        return {"cumulus": {"every_n_steps": 5}, "trainer": {"log_every_n_steps": 1, "logger": own}}
+
+    with pytest.raises(RuntimeError, match="a bug"):
+        runs.here(config(), stop_at="train 1 3", SIGNAL="raise")
+    assert runs.here(config()) == 0
+
+    assert len(runs.batches()) > 18
+    client, (run,) = mlflow_runs.runs(home)
+    assert [step for step, _ in curve(client, run, "a-loss_step")] == list(range(18))
+
+
+def test_the_run_in_mlflow_run_id_gets_the_fit(runs, home):
+    mlflow_runs.prepare_database(home)
+    given = mlflow_store.open_client(home, None).create_run("0", run_name="launched").info.run_id
+
+    assert runs.here(LOGGED, MLFLOW_RUN_ID=given) == 0
+    ship_standalone_runs(home)
+
+    client, (run,) = mlflow_runs.runs(home)
+    assert (run.info.run_id, run.info.run_name, run.info.status) == (given, "launched", "FINISHED")
+    assert len(curve(client, run, "loss_step")) == 18
+
+
+def test_each_fit_has_its_name_its_seed_and_the_results_of_its_test(runs, home):
+    mlflow_runs.prepare_database(home)
+
+    def script():
+        models = {}
+        for seed, width in ((1, 4), (2, 8)):
+            toy.pl.seed_everything(seed)
+            models[width] = Tested(width=width)
+            toy.make_trainer({"trainer": {"max_epochs": 1}}).fit(models[width], toy.Data({}))
+        for model in (models[8], Tested(width=4), Tested(width=5)):
+            toy.make_trainer({}).test(model, toy.make_loader({}, 4, train=False), verbose=False)
+
+    assert runs.execute(script, arguments=["--lr", "0.1", "--api-key", "hunter2"]) == 0
+    ship_standalone_runs(home)
+
+    client, found = mlflow_runs.runs(home)
+    assert {run.data.params["seed"]: curve(client, run, "test_width") for run in found} == {
+        "1": [(0, 4)],
+        "2": [(0, 8)],
+    }
+    for run in found:
+        assert run.info.run_name == f"toy {run.data.tags['cumulus.run_id'][:8]} lr=0.1"
+        assert run.data.tags["mlflow.source.name"] == toy.__file__
 
 
 def test_a_logger_that_hangs_or_fails_does_not_change_the_exit(runs, tmp_path, monkeypatch, caplog):

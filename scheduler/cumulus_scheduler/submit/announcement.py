@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import read_events
@@ -30,7 +31,7 @@ def announce(
 
     events = folder.event_log(strict=True)
     params = _params(job, command) | ({"job.env_names": ", ".join(sorted(env))} if env else {})
-    events.params({name: destination.redact(str(value)) for name, value in params.items()})
+    events.params({name: destination.redact_param(name, str(value)) for name, value in params.items()})
     tags = {"cumulus.sizing": job.sizing, **source_tags(str(job.spec.script or destination.redact(command))), **git}
     if job.simulated:
         tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
@@ -45,7 +46,8 @@ def announce(
 
 def announced_git(folder: JobFolder) -> dict[str, str]:
     """For a job that runs the same snapshot again."""
-    tags = next((event.fields["values"] for event in read_events(folder, metrics=False) if event.kind == "tags"), {})
+    events = read_events(folder, metrics=False)
+    tags: dict[str, str] = next((event.fields["values"] for event in events if event.kind == "tags"), {})
     return {name: value for name, value in tags.items() if name.startswith(GIT_PREFIX)}
 
 
@@ -55,12 +57,12 @@ def _name(job: Job, command: str, destination: Destination) -> str:
     if job.spec.name:
         return f"{job.name} {settings_in(map(destination.redact, swept))}".rstrip()
     arguments = [*swept, _ASSIGNED.sub("", command), *job.spec.args]
-    title = job.name.rpartition("[")[0] if job.spec.is_array else job.name
+    title = re.sub(r"\[\d+\]$", "", job.name)  # A task's id has its index too.
     return run_name(title, job.job_id, settings_in(map(destination.redact, arguments)))
 
 
 def _params(job: Job, command: str) -> dict[str, object]:
-    options = vars(job.spec) | job.backend_options | {"command": command or None}
+    options: dict[str, Any] = vars(job.spec) | job.backend_options | {"command": command or None}
     chosen = {name: value for name, value in options.items() if value not in (None, [], {})}
     for group in ("model_architecture", "training_config"):
         chosen.update({f"{group}.{name}": value for name, value in chosen.pop(group, {}).items()})
