@@ -4,7 +4,8 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
@@ -12,7 +13,8 @@ from cumulus.errors import InputError
 from cumulus.storage.files import expand_home
 from cumulus.storage.home import Home
 from cumulus_scheduler.backends.registry import JobOptions, Settings, open_backend
-from cumulus_scheduler.jobs.folder import PARTS, JobFolder, Part, UnknownJobError
+from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, PARTS, JobFolder, Part, UnknownJobError
+from cumulus_scheduler.jobs.lost_work import read_lost_work
 from cumulus_scheduler.jobs.reports import JobReport, JobStatus, NodeReport
 from cumulus_scheduler.jobs.results import Results, result_path
 from cumulus_scheduler.jobs.spec import JobSpec
@@ -118,13 +120,17 @@ class CumulusClient:
         if others:
             fix = f"Name one task, from {first.job_id} to {others[-1].job_id}."
             raise InputError("job", job_id, "is an array", fix)
-        return first
+        return self._with_lost_work(first)
 
-    def list_jobs(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:
-        """Oldest first: all jobs but those that ended before `ended_since`, or else the tasks of one."""
-        if job_id is None:
-            return self._backend.reports(ended_since=ended_since)
-        return self._tasks(job_id)
+    def list_jobs(
+        self, job_id: str | None = None, *, ended_since: float = 0.0, lost_work: bool = True
+    ) -> list[JobReport]:
+        """Oldest first: all jobs but those that ended before `ended_since`, or else the tasks of one.
+
+        `lost_work=False` leaves that field out, and so reads no timeline of a job that has restarted.
+        """
+        reports = self._backend.reports(ended_since=ended_since) if job_id is None else self._tasks(job_id)
+        return list(map(self._with_lost_work, reports)) if lost_work else reports
 
     def wait_for_completion(self, job_id: str, timeout: float | None = None) -> JobStatus:
         """The final status. Raises TimeoutError after `timeout` seconds, and the job goes on."""
@@ -215,6 +221,12 @@ class CumulusClient:
         if not (reports := self._backend.reports(JobFolder.of(self.home, job_id).run_id)):
             raise UnknownJobError.of(job_id)
         return reports
+
+    def _with_lost_work(self, report: JobReport) -> JobReport:
+        if report.attempt > 1:
+            with suppress(FileNotFoundError, *FOLDER_DAMAGE):  # The queue's word on such a job is still wanted.
+                return replace(report, lost_work=read_lost_work(self.folder(report.job_id, parts=["events"])))
+        return report
 
     def _unfinished_ids(self, job_id: str) -> list[str]:
         if not (job_ids := [report.job_id for report in self._tasks(job_id) if not report.status.is_final]):

@@ -47,11 +47,11 @@ def jobs(
 
     console = Console()
     if not watch:
-        console.print(jobs_view(cumulus.list_jobs(ended_since=since)))
+        console.print(jobs_view(cumulus.list_jobs(ended_since=since, lost_work=False)))
         return
     with Live(console=console, auto_refresh=False) as screen:
         while True:
-            reports = cumulus.list_jobs(ended_since=since)
+            reports = cumulus.list_jobs(ended_since=since, lost_work=False)
             reports.sort(key=lambda job: (job.status != "running", job.status.is_final, -(job.ended_at or 0)))
             view = Group(nodes_view(cumulus.list_nodes()), "", jobs_view(reports[: console.height]))
             screen.update(view, refresh=True)
@@ -60,7 +60,7 @@ def jobs(
 
 @app.command()
 def status(job_id: JobId, json: JsonFlag = False) -> None:
-    """Show a job's state, its predicted and measured memory, and its timeline."""
+    """Show a job's state, any work that it lost, its predicted and measured memory, and its timeline."""
     from rich.console import Console
 
     from cumulus_scheduler.jobs.timeline import measured_peaks, read_timeline, stand_in_peaks
@@ -72,6 +72,9 @@ def status(job_id: JobId, json: JsonFlag = False) -> None:
         tasks = [asdict(report) for report in reports]
         summary = {"job_id": job_id, "status": cumulus.get_status(job_id), "tasks": tasks}
         print_json(summary) if json else Console().print(jobs_view(reports))
+        if not json and (losers := [report for report in reports if report.lost_work]):
+            count, example = f"{len(losers)} of {len(reports)} tasks", f"`cumulus status {losers[0].job_id}`"
+            print(f"\n{count} restarted with no checkpoint. {example} tells what that lost.")
         return
     report, folder = reports[0], cumulus.folder(job_id, parts=["events"])
     job, measured, timeline = folder.job(), measured_peaks(folder), read_timeline(folder)
@@ -85,6 +88,8 @@ def status(job_id: JobId, json: JsonFlag = False) -> None:
         "job": f"{job_id} ({report.name}), priority {report.priority}",
         "status": f"{report.status}: {report.reason}",
         "attempts": f"{report.attempt}, of which {report.evictions} evicted",
+        "lost work": report.lost_work and report.lost_work.summary,
+        "": report.lost_work and report.lost_work.remedy,
         "asked for": job.sizing,
         "predicted": job.estimate and _memory(job.estimate),
         "measured": _memory(measured),
@@ -209,7 +214,7 @@ def _follow(job_id: str, log: Path, parts: list["Part"], also: Callable[[], obje
     while True:
         if time.monotonic() >= next_look:
             next_look = time.monotonic() + max(0.5, cumulus.poll_seconds)
-            report = cumulus.get_job(job_id)
+            (report,) = cumulus.list_jobs(job_id, lost_work=False)
             cumulus.folder(job_id, parts=parts)
             also()
         position = _print_from(log, position)

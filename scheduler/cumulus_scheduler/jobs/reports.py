@@ -32,6 +32,18 @@ class JobStatus(str, Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LostWork:
+    """The attempts after which a job restarted with nothing to resume from."""
+
+    attempts: list[int]
+    seconds: float
+    """How long they took. The loss is smaller if the script resumes from files of its own."""
+    summary: str
+    remedy: str
+    """What would have kept the work."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobReport:
     """Times are seconds since the epoch."""
 
@@ -55,6 +67,7 @@ class JobReport:
     """Reserved on each GPU, or asked for while it waits. None stands for whole GPUs."""
     simulated: bool = False
     array_id: str | None = None
+    lost_work: LostWork | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
