@@ -10,7 +10,7 @@ export AWS_EC2_METADATA_DISABLED := true
 # The tests start thousands of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-cuda test-oldest-lightning lint gpu-check constraints
+.PHONY: install demo test test-cuda test-oldest-lightning test-oldest-transformers lint gpu-check constraints
 
 install: .venv/installed
 
@@ -43,6 +43,11 @@ test: lint
 test-cuda: install .venv-cuda/installed
 	CUDA_PYTHON=$(CUDA_PYTHON) $(PYTEST) --numprocesses 2 -m cuda_build
 	$(BIN)/python tests/support/on_stand_in.py $(CUDA_PYTHON) -m pytest --numprocesses 2 --timeout 600 -m cuda $(CUDA_TESTS)
+
+# The oldest transformers that the callback admits, in front of the pinned one. It cannot resume two ranks on the CPU.
+test-oldest-transformers: install
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/oldest-transformers transformers==5.3.0 huggingface-hub==1.3.0 tokenizers==0.22.2 httpx==0.28.1 httpcore==1.0.9
+	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(PYTEST) --numprocesses 2 -p no:huggingface_hub tests/cumulus/integrations/test_trainer_resume.py::test_a_resume_is_exact -k "not ranks"
 
 # The oldest Lightning that pyproject.toml admits, in front of the pinned one.
 test-oldest-lightning: install

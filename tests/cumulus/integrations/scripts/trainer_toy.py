@@ -74,7 +74,8 @@ def die_in_save(step):
 def train(**changes):
     transformers.set_seed(0)
     shape = {"vocab_size": 40, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0))
+    # The stand-in GPU cannot compute CUDA's fused attention.
+    model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0, attn_implementation="eager"))
     if config.get("peft"):
         import peft
 
