@@ -17,6 +17,8 @@ class GpuModel:
     """The total that nvidia-smi shows, with ECC as shipped."""
     capability: tuple[int, int]
     aliases: tuple[str, ...] = ()
+    host_sizes_gb: tuple[int, ...] = ()
+    """A superchip's name gives the size of its CPU's memory, not its GPU's."""
 
     @property
     def memory_bytes(self) -> int:
@@ -43,6 +45,7 @@ GPUS = (
     GpuModel("RTX-2060-Super", 8192, (7, 5)),
     GpuModel("RTX-2080", 8192, (7, 5), ("2080super", "2070", "2070super")),
     GpuModel("RTX-4060Ti-8GB", 8188, (8, 9)),
+    GpuModel("RTX-5060Ti-8GB", 8151, (12, 0)),
     GpuModel("RTX-3070", 8192, (8, 6)),
     GpuModel("RTX-4060", 8188, (8, 9)),
     GpuModel("RTX-3080", 10240, (8, 6)),
@@ -62,6 +65,7 @@ GPUS = (
     GpuModel("RTX-4070Ti-Super", 16376, (8, 9)),
     GpuModel("RTX-4080", 16376, (8, 9), ("4080super",)),
     GpuModel("RTX-4090-Laptop", 16376, (8, 9)),
+    GpuModel("RTX-5060Ti-16GB", 16311, (12, 0)),
     GpuModel("RTX-5070Ti", 16303, (12, 0)),
     GpuModel("RTX-5080", 16303, (12, 0)),
     GpuModel("RTX-A4500", 20470, (8, 6)),
@@ -91,10 +95,13 @@ GPUS = (
     GpuModel("H100", 81559, (9, 0), ("h800",)),
     GpuModel("H100-NVL", 95830, (9, 0), ("h100",)),
     GpuModel("H20", 97871, (9, 0)),
-    GpuModel("GH200", 97871, (9, 0)),
+    GpuModel("GH200", 97871, (9, 0), host_sizes_gb=(120, 240, 480)),
     GpuModel("RTX-PRO-6000", 97887, (12, 0)),
     GpuModel("H200", 143771, (9, 0), ("h200nvl",)),
+    GpuModel("GH200-144GB", 146831, (9, 0)),
     GpuModel("B200", 183359, (10, 0)),
+    GpuModel("GB200", 189471, (10, 0)),
+    GpuModel("B300", 275040, (10, 3), ("b300ac", "b300pc")),
 )
 COMMON_GPUS = ("T4", "L4", "RTX-4090", "RTX-5090", "A100-40GB", "L40S", "A100-80GB", "H100", "H200", "B200")
 
@@ -115,7 +122,7 @@ def find_gpu(name: str) -> GpuModel | None:
     letters, gigabytes = _key(name)
     for gpu in GPUS:
         fits_size = gigabytes is None or abs(gpu.memory_mib / 1024 - gigabytes) <= 0.1 * gigabytes
-        if fits_size and letters in (_key(gpu.name)[0], *gpu.aliases):
+        if (fits_size or gigabytes in gpu.host_sizes_gb) and letters in (_key(gpu.name)[0], *gpu.aliases):
             return gpu
     return None
 

@@ -37,6 +37,12 @@ def test_model_names_are_forgiving(name, found):
         ("H100-94GB", 95830),
         ("4060 Ti 16GB", 16380),
         ("NVIDIA GeForce RTX 4060 Ti", 8188),
+        ("NVIDIA GH200 480GB", 97871),
+        ("NVIDIA GH200 144G HBM3e", 146831),
+        ("NVIDIA GB200", 189471),
+        ("NVIDIA B300 SXM6 AC", 275040),
+        ("NVIDIA GeForce RTX 5060 Ti", 8151),
+        ("5060 Ti 16GB", 16311),
     ],
 )
 def test_gpu_names_are_forgiving(name, mib):
