@@ -14,19 +14,19 @@ from typing import Any
 import torch
 
 from cumulus.runs.attempt import Attempt
+from cumulus.runs.programs import events_of_fit
 from cumulus.storage.files import read_record, write_record
 from cumulus.storage.home import Home
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking import outbox
 from cumulus.tracking.events import EventLog
 from cumulus.tracking.parameters import flattened
+from cumulus.training.data.randomness import chosen_seed
 from lightning_cumulus.adapter import Internals
 
 FORMAT_VERSION = 1
 _FLUSH_SECONDS = 2.0
 _SECONDS_FOR_LOGGERS = 3.0
-_LARGEST_CHOSEN_SEED = 2**32
-"""The seeds that torch picks by itself are larger."""
 
 logger = logging.getLogger("cumulus")
 
@@ -56,9 +56,7 @@ class Tracker:
     def _events(self) -> EventLog:
         """Not before it is needed, since a fit whose layers turn out to differ goes on with another tracker."""
         attempt, module = self._attempt, self._trainer.lightning_module
-        # The programs of one job may have fits of the same name, but keep their checkpoints apart.
-        program = attempt.checkpoint_url.rpartition(attempt.run_id)[2] if Attempt.from_environment() else ""
-        events = attempt.events.of_fit(f"{program}/{self._fit_name}", type(module).__name__)
+        events = events_of_fit(attempt, self._fit_name, type(module).__name__)
         _fitted.append(_Fitted(weakref.ref(module), _description(module), events, attempt.folder))
         self._internals.undo.push(self._note_end)
         _hear_tests_of(self._internals.lightning().Trainer)
@@ -177,7 +175,7 @@ def _seed() -> dict[str, object]:
     """That of `seed_everything`, or else of `torch.manual_seed`."""
     if seed := os.environ.get("PL_GLOBAL_SEED"):
         return {"seed": seed}
-    return {"seed": torch.initial_seed()} if torch.initial_seed() < _LARGEST_CHOSEN_SEED else {}
+    return {} if (chosen := chosen_seed()) is None else {"seed": chosen}
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from cumulus.process.ranks import global_rank
 from cumulus.runs.attempt import Attempt
 from cumulus.storage.locks import ProcessLock
+from cumulus.tracking.events import EventLog
 
 _OF_ONE_RANK = re.compile(r"--local[-_]rank=|hydra\.(run\.dir|job\.name|output_subdir)=")
 
@@ -21,6 +22,12 @@ def of_this_program(attempt: Attempt) -> Attempt:
     if "CUMULUS_IS_COMMAND" not in os.environ:
         return attempt
     return replace(attempt, checkpoint_url=f"{attempt.checkpoint_url}/{_name(attempt.folder.path, attempt.number)}")
+
+
+def events_of_fit(attempt: Attempt, name: str, title: str) -> EventLog:
+    """The programs of one job may have fits of the same name, but keep their checkpoints apart."""
+    program = attempt.checkpoint_url.rpartition(attempt.run_id)[2] if Attempt.from_environment() else ""
+    return attempt.events.of_fit(f"{program}/{name}", title)
 
 
 @cache

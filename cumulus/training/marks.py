@@ -5,18 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from cumulus.storage.checkpoints import Checkpoint
 from cumulus.storage.files import check_format
-from cumulus.training.data.randomness import Generators
+from cumulus.training.data.randomness import Generators, chosen_seed
 from cumulus.training.identity import digest
 from cumulus.training.place import current_place
 from cumulus.training.state.contents import contents
 from cumulus.training.state.outline import outline
 
 FORMAT_VERSION = 1
-_LARGEST_CHOSEN_SEED = 2**32  # torch makes up one of 64 bits.
 _PLACE, _TURN, _REPEATS = "place in the script", "loop variables", "order"
 
 
@@ -45,14 +42,14 @@ class FitMarks:
 
         `limits` say how long it trains. Outside a job, a fit that has other ones still resumes.
         """
-        place, seed = current_place(), torch.initial_seed()
+        place = current_place()
         settings = {**settings, _TURN: contents(place.loop_variables) if place.loop_variables else None}
         signs: dict[str, object] = {
             _PLACE: digest(place.calls) if place.calls else None,
             "data": contents(data),
             "samples": contents(data, "arrays"),
             "limits": digest(limits),
-            "seed": seed if seed < _LARGEST_CHOSEN_SEED else None,
+            "seed": chosen_seed(),
             "random state": zlib.crc32(b"".join(Generators().capture().values())),
             "first weights": digest([outline(value.data) for value in weights]),
         }

@@ -15,12 +15,12 @@ from cumulus.integrations.loops.artifacts import Artifacts
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.cli import build_app
 from cumulus_scheduler.client import DryRun, SubmittedJob
-from cumulus_scheduler.jobs.reports import GpuReport, JobReport, JobStatus, NodeReport
+from cumulus_scheduler.jobs.reports import GpuReport, JobReport, JobStatus, LostWork, NodeReport
 from cumulus_scheduler.jobs.results import Results
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ("cumulus", "cumulus_predictor", "lightning_cumulus")
-RETURNED = (Artifacts, DryRun, GpuReport, JobReport, JobStatus, NodeReport, Results, SubmittedJob)
+RETURNED = (Artifacts, DryRun, GpuReport, JobReport, JobStatus, LostWork, NodeReport, Results, SubmittedJob)
 
 
 def arguments(name, function):

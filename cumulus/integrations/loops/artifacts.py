@@ -24,6 +24,7 @@ class Artifacts:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self._curves = attempt.events
         self.path = attempt.folder.artifacts
 
     def upload_metrics(self, metrics: Mapping[str, Any], name: str = "metrics") -> Path:
@@ -39,7 +40,7 @@ class Artifacts:
                 with suppress(TypeError, ValueError, RuntimeError):
                     numbers[key] = float(_plain(value) if hasattr(value, "tolist") else value)
         step = next((int(numbers[key]) for key in _STEP_KEYS if key in numbers), 0)
-        self._attempt.events.metrics(numbers, step)
+        self._curves.metrics(numbers, step)
         return self._announce(path)
 
     def upload_model(self, state_dict: Any, name: str = "model") -> Path:

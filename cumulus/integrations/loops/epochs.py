@@ -17,8 +17,11 @@ from cumulus.integrations.loops.parts import Parts
 from cumulus.integrations.loops.progress import LoopProgress
 from cumulus.process.ranks import global_rank
 from cumulus.process.signals import STOP_SIGNALS, StopFlag
+from cumulus.runs.programs import events_of_fit
 from cumulus.runs.run import Run
 from cumulus.runs.standalone.script import Script
+from cumulus.tracking.events import EventLog
+from cumulus.tracking.parameters import flattened
 from cumulus.training import attachment, stopping
 from cumulus.training.agreement import Ranks
 from cumulus.training.cadence import Cadence
@@ -63,10 +66,14 @@ class EpochLoop:
         self._is_boundary, self._has_stepped, self._owes_notice = True, False, False
         self.has_stopped = False
 
-    def run(self, epochs: Iterable[Any], before_stop: Callable[[], None]) -> Iterator[tuple[Any, EpochBatches]]:
+    def run(
+        self, epochs: Iterable[Any], began: Callable[[EventLog], None], before_stop: Callable[[], None]
+    ) -> Iterator[tuple[Any, EpochBatches]]:
+        """`began` gets the log for this loop's metrics."""
         self._before_stop = before_stop
         with ExitStack() as stack:
             self._open(stack)
+            began(events := self._describe())
             if not self._resume():
                 yield from self._epochs(epochs)
                 self._announce_differences()
@@ -74,6 +81,17 @@ class EpochLoop:
             # After a signal the rest of the script will not get to run, so the run is not over.
             if number := self._cadence.signal():
                 self._stop(number)
+            if self._ranks.is_first:
+                events.ended("succeeded")
+
+    def _describe(self) -> EventLog:
+        title = self._options.name or self._parts.title
+        events = events_of_fit(self._found.attempt, self._found.store_name, title)
+        if self._ranks.is_first:
+            values = {"seed": self._marks.signs["seed"], "batch_size": getattr(self._loader, "batch_size", None)}
+            values = flattened({**values, **self._parts.parameters()})
+            events.params({name: value for name, value in values.items() if value is not None})
+        return events
 
     def _open(self, stack: ExitStack) -> None:
         stack.callback(self._pass_signal_on)

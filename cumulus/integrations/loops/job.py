@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -108,7 +109,7 @@ class CumulusJob:
             at_exit(_close_left_jobs)
         self._loop = loop
         try:
-            yield from loop.run(epochs, self._before_stop)
+            yield from loop.run(epochs, partial(setattr, self.artifacts, "_curves"), self._before_stop)
         finally:
             self._loop = None
 

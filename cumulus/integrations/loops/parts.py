@@ -37,6 +37,17 @@ class Parts:
         on_gpu = [value.device for value in self.weights if value.is_cuda]
         return on_gpu[0] if on_gpu else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
 
+    @property
+    def title(self) -> str:
+        return type(getattr(self.modules[0], "_original_module", self.modules[0])).__name__ if self.modules else "loop"
+
+    def parameters(self) -> dict[str, object]:
+        """For MLflow."""
+        return {
+            f"optimizer{number or ''}": {"_target_": type(optimizer), **optimizer.defaults}
+            for number, optimizer in enumerate(self.optimizers)
+        }
+
     def settings(self) -> dict[str, object]:
         """What makes it this training and no other."""
         defaults = [optimizer.defaults for optimizer in self.optimizers]

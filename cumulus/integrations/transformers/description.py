@@ -1,5 +1,6 @@
 """A Trainer in the terms of others: what its fit is known by, its parameters for MLflow, and its workload."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,6 +26,9 @@ _ROWS_SAMPLED = 16
 def marks_of(trainer: Any, start: str | None, finished: Sequence[tuple[str, str]]) -> FitMarks:
     """`start` is a checkpoint of another run that the script starts from."""
     model, arguments = trainer.model, trainer.args.to_dict()
+    # Without those left at their defaults, to which each release of transformers adds.
+    defaults = {item.name: item.default for item in dataclasses.fields(trainer.args)}
+    arguments = {name: value for name, value in arguments.items() if value != defaults.get(name)}
     settings = {
         "trainer": contents([type(trainer), hyperparameters(trainer)], "settings"),
         "model": contents([type(model), _adapters(model)]),

@@ -19,6 +19,7 @@ from cumulus.process.patches import patched
 from cumulus.process.ranks import global_rank
 from cumulus.process.signals import STOP_SIGNALS, StopFlag
 from cumulus.runs.attempt import Attempt
+from cumulus.runs.programs import events_of_fit
 from cumulus.runs.run import Run
 from cumulus.runs.standalone.script import Script
 from cumulus.storage.checkpoints import SupersededError
@@ -81,6 +82,8 @@ class TrainerFit:
                 return
             with suppress(Exception):  # The error at hand is the one to report.
                 self._close_memory(oom=is_out_of_memory(error))
+                if self.events is not None and isinstance(error, Exception):
+                    self.events.ended("failed")
                 if self._run is not None:
                     self._run.fail(error)
 
@@ -142,7 +145,7 @@ class TrainerFit:
         except BaseException as error:
             run.fail(error)
             raise
-        self.events = run.attempt.events.of_fit(found.store_name, options.name or description.title_of(trainer))
+        self.events = events_of_fit(run.attempt, found.store_name, options.name or description.title_of(trainer))
         return found
 
     def _choose_checkpoint(self, own: str | None) -> dict[str, Any] | None:
@@ -187,7 +190,8 @@ class TrainerFit:
         if number := self._vote_at_end():
             self._stop(number)
         self._close_memory(complete=self._trainer.state.global_step > self._first_step)
-        if self._run is not None:
+        if self._run is not None and self.events is not None:
+            self.events.ended("succeeded")
             self._run.close("succeeded", "finished")
             self._run.record("completed")
             _script.finished_summaries.append(self._summary)

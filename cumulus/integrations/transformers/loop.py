@@ -57,7 +57,7 @@ class TrainerLoop:
             skipper = (transformers.trainer, "skip_first_batches")
         self._resumed_loader = getattr(*skipper)
         handler = trainer.callback_handler
-        for owner, name, replacement in [
+        replacements: list[tuple[object, str, Callable[..., Any]]] = [
             (trainer, "_init_training_state", self._choose_start),
             (*skipper, lambda _, loader, count: loader),
             (trainer, "_load_rng_state", lambda load, folder: self._saved or load(folder)),
@@ -69,7 +69,8 @@ class TrainerLoop:
             (handler, "on_train_begin", self._begin),
             (handler, "on_epoch_end", self._end_epoch),
             (handler, "on_prediction_step", self._after_evaluated_batch),
-        ]:
+        ]
+        for owner, name, replacement in replacements:
             stack.enter_context(patched(owner, name, replacement))
         stack.callback(self._close)
 

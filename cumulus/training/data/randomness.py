@@ -120,6 +120,12 @@ class RandomState:
             torch.cuda.set_rng_state(state["gpu"], self._device)
 
 
+def chosen_seed() -> int | None:
+    """None if the script has set none. torch then makes up one of 64 bits."""
+    seed = torch.initial_seed()
+    return seed if seed < 2**32 else None
+
+
 def has_cudnn_dropout(module: torch.nn.Module, device: torch.device) -> bool:
     """cuDNN keeps a generator of its own for that, which PyTorch gives no way to read."""
     layers = (part for part in module.modules() if isinstance(part, torch.nn.RNNBase))

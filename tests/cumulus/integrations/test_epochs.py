@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 
+import mlflow_runs
 from cumulus import CumulusJob, InputError
 
 EVERYWHERE = ["batch 0 0", "batch 0 4", "batch 1 2", "epoch 1", "batch 2 3"]
@@ -88,3 +89,23 @@ def test_what_cannot_be_saved_is_refused_before_training():
     ]:
         with pytest.raises(InputError, match=problem):
             CumulusJob().epochs(*arguments)
+
+
+def test_each_loop_of_a_job_is_a_run_with_its_own_curve(cluster, home):
+    mlflow_runs.prepare_database(home)
+    cluster.run("""
+        import torch
+        from cumulus import CumulusJob
+        for seed in (1, 2):
+            torch.manual_seed(seed)
+            job, model = CumulusJob(), torch.nn.Linear(1, 1)
+            for epoch, _ in job.epochs(2, [], model, torch.optim.SGD(model.parameters(), seed / 10)):
+                job.artifacts.upload_metrics({"epoch": epoch, "score": seed})
+    """)
+    cluster.command("sync")
+    client, _, children = mlflow_runs.family(home)
+    assert [(run.data.params["seed"], run.data.params["optimizer/lr"]) for run in children] == [
+        ("1", "0.1"),
+        ("2", "0.2"),
+    ]
+    assert [mlflow_runs.curve(client, run, "score") for run in children] == [[(0, 1), (1, 1)], [(0, 2), (1, 2)]]

@@ -20,7 +20,7 @@ def test_the_trainer_resumes_exactly_and_is_profiled(trainer, home):
     profiles = [profile for events in home.runs.glob("*/events") for profile in read_profiles(RunFolder(events.parent))]
     (whole,) = [profile for profile in profiles if profile.complete]
     assert (whole.workload["trainer"], whole.workload["batch_size"]) == ("transformers", 2)
-    assert whole.peak_allocated_bytes > 0
+    assert whole.allocated_bytes > 0
     assert_only_measurements_are_history(profiles)
 
 
