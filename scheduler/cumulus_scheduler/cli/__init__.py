@@ -9,7 +9,7 @@ from cumulus.text.console import run_app
 from cumulus_scheduler.cli.root import root_app
 
 COMMANDS = {
-    "cumulus_predictor.commands": ("predict", "rehearse", "profile", "history", "train"),
+    "cumulus_predictor.commands": ("predict", "models", "rehearse", "profile", "history", "train"),
     "cumulus_scheduler.cli.submit": ("submit", "rerun"),
     "cumulus_scheduler.cli.inspection": ("jobs", "status", "logs", "tail", "wait", "results"),
     "cumulus_scheduler.cli.tunnel": ("tunnel",),
