@@ -7,7 +7,7 @@ from typing import Any
 
 from cumulus.errors import InputError, suggest
 from cumulus_predictor.catalogue.models import catalogue_entries, load_model
-from cumulus_predictor.kinds.readers import precision_dtypes, read_count, read_flag, read_parameters
+from cumulus_predictor.kinds.readers import read_count, read_flag, read_parameters
 from cumulus_predictor.kinds.workload import KINDS, SETTINGS, Workload
 
 _WORKLOAD_TYPES = ("training", "finetuning", "inference")
@@ -41,9 +41,7 @@ def workload_from_hints(
     values |= {**_model(architecture), "mode": workload_type, "gpu_count": gpu_count}
     if workload_type != "inference" and "trainer" not in values:
         values.setdefault("late_zero_grad", True)  # Lightning's order, which never needs less than the other.
-    values["lora_rank"] = rank = _lora_rank(values.get("lora_rank"), training.get("peft"))
-    if "precision" in training:
-        values = _dtypes(training["precision"], frozen=workload_type == "inference" or bool(rank)) | values
+    values["lora_rank"] = _lora_rank(values.get("lora_rank"), training.get("peft"))
     workload = Workload.from_dict(values)
     if workload.model or workload.config:
         _check_type(architecture.get("architecture_type"), workload)
@@ -95,14 +93,6 @@ def _check_type(kind: str | None, workload: Workload) -> None:
     actual = load_model(workload).architecture_type
     if kind not in (None, actual):
         raise InputError("architecture_type", kind, f"does not match {workload.model!r}", f"Use {actual!r}.")
-
-
-def _dtypes(precision: object, frozen: bool) -> dict[str, str]:
-    """A bare "fp16" means autocast over fp32 weights, except that weights which are not trained are loaded in it."""
-    weights, autocast = precision_dtypes(precision)
-    if frozen and autocast != "none" and "mixed" not in str(precision).lower():
-        weights = autocast
-    return {"weights_dtype": weights, "autocast_dtype": autocast}
 
 
 def _is_guided(scale: object) -> bool:

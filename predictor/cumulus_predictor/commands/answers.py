@@ -14,6 +14,7 @@ from cumulus.text.console import ERROR_EXIT_CODE, print_json
 from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.catalogue.gpus import COMMON_GPUS, require_gpu
 from cumulus_predictor.commands import report, text, workloads
+from cumulus_predictor.commands.columns import unknown_beside_assumed
 from cumulus_predictor.commands.remedies import remedies
 from cumulus_predictor.commands.trials import Trials
 from cumulus_predictor.estimation import estimate_all
@@ -24,6 +25,7 @@ TOO_SMALL_EXIT_CODE = 1
 
 _ROWS_WITHOUT_NOTICE = 20
 _ROWS_AT_A_TIME = 500
+_WARNINGS_SHOWN = 5
 # The formula makes tens of thousands of small objects, which the collector would otherwise walk again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -51,7 +53,7 @@ def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, 
         raise CumulusError(
             "Nothing to predict. Give a MODEL such as llama-3.1-8b, --from FILE or --trace FILE.py:NAME."
         )
-    return _answer_one(Workload(**given), factory, card, options["advice"], as_json)
+    return _answer_one(Workload.from_dict(given), factory, card, options["advice"], as_json)
 
 
 def judged(estimate: Estimate, card: Card | None) -> dict[str, Any]:
@@ -91,6 +93,7 @@ def _answer_table(path: Path, given: dict[str, Any], card: Card | None, quick: b
         raise InputError("file", str(path), "holds no workloads", "Add one a row, under the header.")
     answers: dict[int, dict[str, Any]] = {}
     readable: dict[int, Workload] = {}
+    warnings: dict[str, None] = {}
     for index, row in enumerate(rows):
         try:
             readable[index] = workloads.row_workload(row, path, given)
@@ -103,6 +106,11 @@ def _answer_table(path: Path, given: dict[str, Any], card: Card | None, quick: b
             answers[index] = {"error": f"{rows[index].place}: {result}"}
         else:
             answers[index] = result.to_dict() | ({"verdict": result.verdict(card.usable_bytes)} if card else {})
+            if warning := unknown_beside_assumed(rows[index].ignored, result.assumed):
+                answers[index]["notes"].append(warning)
+                warnings[warning] = None
+    for warning in list(warnings)[:_WARNINGS_SHOWN] if as_json else ():  # As text, the notes are shown anyway.
+        typer.echo(f"Warning: {warning}", err=True)
     ordered = [answers[index] for index in range(len(rows))]
     if as_json:
         print_json(ordered)

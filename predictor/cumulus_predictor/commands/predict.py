@@ -31,7 +31,9 @@ def predict(
     advice: Annotated[bool, _flag("advice", "With --gpu, search for the largest batch and for what would fit.")] = True,
     quick: Annotated[Flag, _flag("quick", "With --from, skip the allocator's replay. Default: over 600 rows.")] = None,
     json: JsonFlag = False,
-    precision: Annotated[Text, typer.Option(metavar="NAME", help="As in Lightning: bf16-mixed, bf16-true, ...")] = None,
+    precision: Annotated[
+        Text, typer.Option(metavar="NAME", help="bf16-mixed, bf16-true, ... Plain bf16 also loads frozen weights so.")
+    ] = None,
     **settings: Any,
 ) -> None:
     """Predict a job's peak GPU memory, without a GPU.

@@ -40,6 +40,8 @@ def one_estimate(name: str, answer: Answer, details: Sequence[str] = ()) -> list
     if answer["assumed"]:
         lines.append(f"Assumed: {text.settings(answer['assumed'])}")
     lines += [printable(f"Note: {note}") for note in answer["notes"]]
+    if ids := answer["learned_from"]:
+        lines.append(printable(f"Learned from these runs in `cumulus history`: {' '.join(map(text.short_id, ids))}"))
     for verdict, colour in _COLOURS.items():
         if names := [gpu for gpu, its in answer["gpus"].items() if its == verdict]:
             lines.append(f"{typer.style(verdict.capitalize(), fg=colour)}: {', '.join(names)}")
@@ -94,7 +96,8 @@ def _notes_by_row(answers: Sequence[Answer]) -> Iterator[str]:
     """Each once, since a note may say that part of a model is missing from its row's figures."""
     numbers: dict[str, list[int]] = {}
     for number, answer in enumerate(answers, start=1):
-        for note in answer.get("notes", ()):
+        is_wide = answer.get("assumed", {}).get("weights_dtype") == "fp32"
+        for note in (*["fp32 weights are assumed."] * is_wide, *answer.get("notes", ())):
             numbers.setdefault(note, []).append(number)
     for note, (first, *others) in numbers.items():
         yield printable(f"Row {first}{f' and {len(others):,} more' if others else ''}: {note}")

@@ -12,7 +12,6 @@ import typer
 from cumulus.errors import CumulusError, InputError
 from cumulus.units import MIB
 from cumulus_predictor.commands.tables import Row, Table
-from cumulus_predictor.kinds.readers import precision_dtypes
 from cumulus_predictor.kinds.workload import SETTINGS, Workload
 
 LARGEST_TABLE_BYTES = 64 * MIB
@@ -24,12 +23,11 @@ _MODEL_FILES = ("config.json", "model_index.json", "*/config.json")
 
 
 def from_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The workload's fields that were given on the command line, checked."""
+    """What the command line gives for `Workload.from_dict`, checked."""
     given = {name: value for name, value in options.items() if name in WORKLOAD_COLUMNS and value is not None}
     if "precision" in given:
-        weights, autocast = precision_dtypes(given.pop("precision"))
-        given = {"weights_dtype": weights, "autocast_dtype": autocast, **given}
-    Workload(**given)
+        given = {"weights_dtype": None, "autocast_dtype": None, **given}  # It replaces a row's or a file's types too.
+    Workload.from_dict(given)
     return given
 
 

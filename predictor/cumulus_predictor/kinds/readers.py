@@ -10,7 +10,7 @@ from cumulus.errors import InputError, suggest
 
 DTYPE_BYTES = {"fp64": 8, "fp32": 4, "bf16": 2, "fp16": 2}
 
-# Lightning's names, each as (weights, autocast). As in Lightning, a bare 16-bit type means mixed precision.
+# Lightning's names, each as (weights, autocast). A bare 16-bit type means mixed precision.
 PRECISIONS = {
     **dict.fromkeys(("64-true", "64", "fp64"), ("fp64", "none")),
     **dict.fromkeys(("32-true", "32", "fp32", "tf32"), ("fp32", "none")),
@@ -49,12 +49,16 @@ _FLAGS = {
 }
 
 
-def precision_dtypes(precision: object) -> tuple[str, str]:
-    """`weights_dtype` and `autocast_dtype` for a precision such as Lightning's "bf16-mixed"."""
+def precision_dtypes(precision: object, *, frozen: bool = False) -> tuple[str, str]:
+    """`weights_dtype` and `autocast_dtype` for a precision such as Lightning's "bf16-mixed".
+
+    Under a bare "bf16" or "fp16", weights that are `frozen` are loaded in that type, and others stay in fp32.
+    """
     word = _word(precision)
     if word not in PRECISIONS:
         raise InputError("precision", precision, "is not known", suggest(word, PRECISIONS))
-    return PRECISIONS[word]
+    weights, autocast = PRECISIONS[word]
+    return (autocast if frozen and autocast != "none" and "mixed" not in word else weights), autocast
 
 
 def read_count(name: str, value: object, largest: int) -> int:

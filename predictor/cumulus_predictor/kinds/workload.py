@@ -58,7 +58,9 @@ class Workload(DiffusionSettings, LanguageSettings, CommonSettings):
         """
         known = {name: value for name, value in values.items() if name in _DEFAULTS and value != ""}
         if values.get("precision") not in (None, ""):
-            weights, autocast = precision_dtypes(values["precision"])
+            job = cls(**{name: known[name] for name in ("mode", "lora_rank") if name in known})
+            frozen = job.mode != "training" or bool(job.lora_rank)
+            weights, autocast = precision_dtypes(values["precision"], frozen=frozen)
             known["weights_dtype"] = known.get("weights_dtype") or weights
             known["autocast_dtype"] = known.get("autocast_dtype") or autocast
         return cls(**known)

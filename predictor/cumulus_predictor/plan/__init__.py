@@ -5,11 +5,15 @@ from dataclasses import replace
 from cumulus_predictor.catalogue.gpus import GpuModel, find_gpu
 from cumulus_predictor.catalogue.models import load_model
 from cumulus_predictor.kinds.model import Model
+from cumulus_predictor.kinds.packing import BITSANDBYTES
 from cumulus_predictor.kinds.readers import DTYPE_BYTES
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan.checks import check
 from cumulus_predictor.plan.defaults import usual_values
 from cumulus_predictor.plan.habits import habits_of
+from cumulus_predictor.plan.notes import caveats, rehearsal_command
+from cumulus_predictor.plan.quantization import packing_of
+from cumulus_predictor.plan.serving import STEP_TOKENS, server_of
 from cumulus_predictor.plan.targets import Targets
 from cumulus_predictor.plan.versions import read_versions
 
@@ -23,9 +27,15 @@ class Plan:
         self.model = model or load_model(given)
         self.gpu = (find_gpu(given.gpu) if given.gpu else None) or _UNNAMED_GPU
         self.torch, self.transformers = read_versions(given)
+        named_gpu = None if self.gpu is _UNNAMED_GPU else self.gpu
+        self.packing, self._packing_notes = packing_of(given, self.model, named_gpu)
+        self.quantization = self.packing.name if self.packing else "none"
+        stored = {"quantization": self.quantization} if self.packing and given.quantization == "none" else {}
+        if given.quantization != self.quantization:
+            given = replace(given, quantization=self.quantization)
         self.habits = habits_of(given, self.model)
         usual = usual_values(given, self.model, self.habits, self.torch)
-        self.assumed = {name: value for name, value in usual.items() if getattr(given, name) is None}
+        self.assumed = {name: value for name, value in usual.items() if getattr(given, name) is None} | stored
         self.workload = workload = replace(given, **self.assumed)
         check(workload, self.model)
 
@@ -33,9 +43,14 @@ class Plan:
         self.head = workload.head or "none"
         self.loss = workload.loss
         self.attention = workload.attention
-        self.quantization = workload.quantization
         self.batch_size = workload.batch_size or 1
         self.sequence_length = workload.sequence_length or 1
+        self.server = server_of(workload, self.model) if workload.mode == "serving" else None
+        if self.server:  # The batch is one step's tokens. The requests are in the server's cache.
+            self.attention, self.sequence_length = "flash", min(self.sequence_length, STEP_TOKENS)
+            self.batch_size = -(-STEP_TOKENS // self.sequence_length)
+        self.is_scalable = not self.server
+        """Whether each tensor's size is a power of the batch size, so that one run of the formula serves them all."""
         self.decoder_length = workload.decoder_length or self.sequence_length
         self.image_shape = workload.image_shape or (0, 0)
         self.batched = self.batch_size > 1
@@ -50,6 +65,9 @@ class Plan:
         self.shards_weights = workload.sharding in ("fsdp", "zero3")
         self.upcasts = bool(workload.kbit_upcast) and not self.shards_weights
         """Sharding flattens a block into one tensor of one type, so trainers skip the k-bit preparation there."""
+        self.packs_experts = bool(self.packing) and (
+            self.quantization not in BITSANDBYTES or self.transformers < (5, 0)
+        )
         self.lora_rank = workload.lora_rank or 0
         self.lora_dropout = bool(workload.lora_dropout)
         targets = workload.lora_targets if self.lora_rank else None
@@ -84,19 +102,23 @@ class Plan:
         if model.sketched:
             sizes = ", ".join(f"{key}={value}" for key, value in model.config.items())
             notes.append(f"The hints were filled out to: {sizes}.")
-        if model.config.get("quantization_config") and self.quantization == "none":
-            notes.append("The config's quantization_config is not read. Set quantization to count packed weights.")
-        experts = any("experts" in key and value for key, value in model.config.items())
-        if experts and self.quantization != "none" and self.transformers >= (5, 0):
+        experts = model.config_value("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        if self.quantization == "mxfp4" and not experts:
+            notes.append("MXFP4 packs only a mixture's experts, and this model has none.")
+        if experts and self.packing and not self.packs_experts:
             notes.append(
                 "Transformers 5 does not quantise a mixture's experts. Set transformers_version if yours is 4."
             )
         mixed = self.autocast_size and not self.narrowed and self.weight_size == 2
         if mixed and workload.sharding == "fsdp" and self.training and not self.lora_rank:
             notes.append("Accelerate keeps fp32 shards in mixed precision. If you use it, set weights_dtype to fp32.")
-        if model.uncounted:
-            notes.append(f"These parts of the pipeline are not counted: {', '.join(model.uncounted)}.")
-        return notes + model.notes(workload)
+        if workload.weights_dtype == "fp32" and self.autocast_size and not model.is_factory:
+            notes.append("The weights are counted in fp32. If the job loads them in 16 bits, set weights_dtype.")
+        return notes + self._packing_notes + caveats(workload, model) + model.notes(workload)
+
+    @property
+    def rehearsal_command(self) -> str:
+        return rehearsal_command(self.workload)
 
     @property
     def micro_batches(self) -> tuple[int, ...]:

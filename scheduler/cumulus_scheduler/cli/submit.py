@@ -107,16 +107,17 @@ def _print_queued(job: "SubmittedJob", json: bool) -> None:
     print(job.job_id)
     tasks = f"{len(job.task_ids)} tasks. Each asks" if len(job.task_ids) > 1 else "It asks"
     print(f"Queued. {tasks} for {job.sizing}. Follow it with `cumulus tail {job.task_ids[0]}`.", file=sys.stderr)
-    for note in _rehearsals_notes(job.estimate):
+    for note in _notes(job.estimate):
         print(note, file=sys.stderr)
     if job.simulated:
         print(SIMULATED_NOTICE, file=sys.stderr)
 
 
-def _rehearsals_notes(estimate: dict[str, Any] | None) -> list[str]:
-    if estimate is None or estimate["method"] != "rehearsal":
+def _notes(estimate: dict[str, Any] | None) -> list[str]:
+    if estimate is None or estimate["method"] == "history":
         return []
-    return [printable(f"Note: {note}") for note in estimate["notes"]]
+    is_wide = estimate["assumed"].get("weights_dtype") == "fp32"
+    return [printable(f"Note: {note}") for note in (*["fp32 weights are assumed."] * is_wide, *estimate["notes"])]
 
 
 def _pairs(option: str, texts: list[str]) -> Iterator[tuple[str, str | list[str]]]:
@@ -137,7 +138,7 @@ def _print_plan(plan: "DryRun") -> None:
     if plan.tasks > 1:
         print(f"Tasks: {plan.tasks}")
     print(f"Asks for {plan.sizing}.\n{plan.placement}")
-    for note in _rehearsals_notes(plan.estimate):
+    for note in _notes(plan.estimate):
         print(note)
     if plan.simulated:
         print(SIMULATED_NOTICE)

@@ -1,11 +1,11 @@
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
 
-from cumulus_predictor import estimate
+from cumulus_predictor import estimate, workload_from_hints
 from cumulus_predictor.kinds.workload import Workload
 
 JOB = "predict small --batch-size 16 --sequence-length 1,024 --precision bf16-mixed"
@@ -30,6 +30,24 @@ def test_every_field_of_a_workload_has_an_option(cumulus):
 def test_lora_dropout_is_given_as_a_rate(cumulus):
     without, usual = (cumulus(JOB, "--json", "--lora-rank", 8, "--lora-dropout", rate).json for rate in (0, 0.05))
     assert without["allocated_bytes"] < usual["allocated_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "rank", "weights"), [("bf16", 8, "bf16"), ("bf16", 0, "fp32"), ("bf16-mixed", 8, "fp32")]
+)
+def test_a_precision_means_the_same_as_a_flag_a_column_and_a_hint(cumulus, precision, rank, weights):
+    Path("jobs.csv").write_text(f"model,lora_rank,precision,weights_dtype\nsmall,{rank},{precision},\n")
+    Path("wide.csv").write_text(f"model,lora_rank,weights_dtype\nsmall,{rank},fp64\n")
+    hinted = workload_from_hints({"base_model": "small", "lora_rank": rank}, {"precision": precision})
+    answers = [
+        cumulus("predict small --json --lora-rank", rank, "--precision", precision).json,
+        *cumulus("predict --json --from jobs.csv").json,
+        *cumulus("predict --json --from wide.csv --precision", precision).json,
+        estimate(replace(hinted, late_zero_grad=False)).to_dict(),
+    ]
+    meant = estimate(Workload(model="small", lora_rank=rank, weights_dtype=weights, autocast_dtype="bf16"))
+    assert {answer["allocated_bytes"] for answer in answers} == {meant.allocated_bytes}
+    assert {"counted in fp32" in str(answer["notes"]) for answer in answers} == {weights == "fp32"}
 
 
 def test_text_has_bars_the_range_assumptions_and_gpus(cumulus):

@@ -142,7 +142,8 @@ def test_hints_with_a_rank_of_zero_train_fp32_weights():
 
 def test_text_shows_each_note_once(cumulus):
     shown = cumulus("predict --from", saved("gpus.csv", "model,gpu\nsmall,T4\nsmall,abacus\nsmall,abacus\n")).out
-    (note,) = shown.splitlines()[4:]
+    weights, note = shown.splitlines()[4:]
+    assert weights == "Row 1 and 2 more: fp32 weights are assumed."
     assert note.startswith("Row 2 and 1 more: GPU 'abacus'")
 
 
