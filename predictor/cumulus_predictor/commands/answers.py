@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -19,7 +19,11 @@ from cumulus_predictor.commands.remedies import remedies
 from cumulus_predictor.commands.trials import Trials
 from cumulus_predictor.estimation import estimate_all
 from cumulus_predictor.kinds.workload import Workload
+from cumulus_predictor.recipes.invocation import CONFIG_SUFFIXES
 from cumulus_predictor.result import Estimate
+
+if TYPE_CHECKING:
+    from cumulus_predictor.recipes.recipe import Recipe
 
 TOO_SMALL_EXIT_CODE = 1
 
@@ -47,6 +51,14 @@ def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, 
         raise CumulusError(f"{sources[0]} and --parameters both give the model's size. Give one of them.")
     if options["quick"] and not table:
         raise CumulusError("--quick is for a table. Leave it out, or add --from FILE.")
+    files = {"accelerate": options["accelerate_config"], "deepspeed": options["deepspeed"]}
+    if given.get("model", "").lower().endswith(CONFIG_SUFFIXES):
+        from cumulus_predictor.recipes.reading import read_file
+
+        recipe = read_file(Path(given.pop("model")).expanduser(), given, **files)
+        return _answer_one(recipe.workload, None, card, options["advice"], as_json, recipe)
+    if any(files.values()):
+        raise CumulusError("--accelerate-config and --deepspeed go with a YAML config. Otherwise use --sharding.")
     if table:
         return _answer_table(table, given, card, options["quick"], as_json)
     if not sources and "parameters" not in given:
@@ -65,16 +77,24 @@ def judged(estimate: Estimate, card: Card | None) -> dict[str, Any]:
     return answer
 
 
-def _answer_one(workload: Workload, factory: str | None, card: Card | None, advice: bool, as_json: bool) -> int:
+def _answer_one(
+    workload: Workload,
+    factory: str | None,
+    card: Card | None,
+    advice: bool,
+    as_json: bool,
+    recipe: "Recipe | None" = None,
+) -> int:
     (estimate,) = estimate_all([workload], factory=factory)
     if isinstance(estimate, CumulusError):
         raise estimate
-    answer = judged(estimate, card)
+    estimate = recipe.widened(estimate) if recipe else estimate
+    answer = judged(estimate, card) | ({"config": recipe.to_dict()} if recipe else {})
     too_small = answer.get("verdict") == "too small"
     if not as_json:  # The advice takes many more estimates, and the verdict need not wait for it.
         text.show(report.one_estimate(factory or workload.model or "a transformer", answer))
     if card and advice:
-        trials = Trials(workload, estimate, card, factory)
+        trials = Trials(workload, estimate, card, factory, recipe.widened if recipe else None)
         if trials.traced:
             typer.echo("Tracing variations of the job, which can take minutes. --no-advice skips that.", err=True)
         tight = trials.largest_batch("tight")

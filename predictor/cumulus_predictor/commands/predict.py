@@ -20,7 +20,12 @@ def _flag(name: str, help: str) -> Any:
 
 def predict(
     context: typer.Context,
-    model: Annotated[Text, typer.Argument(metavar="[MODEL]", help=SETTINGS["model"].help)] = None,
+    model: Annotated[
+        Text,
+        typer.Argument(metavar="[MODEL]", help=f"{SETTINGS['model'].help} Or a YAML of axolotl, LLaMA-Factory or TRL."),
+    ] = None,
+    accelerate_config: Annotated[Text, typer.Option(metavar="FILE", help="With a YAML, Accelerate's file.")] = None,
+    deepspeed: Annotated[Text, typer.Option(metavar="FILE", help="With a YAML, DeepSpeed's file.")] = None,
     table: Annotated[
         Path | None,
         typer.Option("--from", metavar="FILE", help="A CSV, JSON or YAML table. Other options apply to every row."),
@@ -43,6 +48,7 @@ def predict(
     \b
     cumulus predict llama-3.1-8b --lora-rank 16 --batch-size 4 --sequence-length 2048 --gpu 4090
     cumulus predict sdxl --image-size 1024 --precision bf16-mixed --gradient-checkpointing
+    cumulus predict qlora.yaml --gpu-count 4 --deepspeed zero3.json --gpu h100
     cumulus predict --from workloads.csv --json
     cumulus predict --trace model.py:build --batch-size 64
     """

@@ -36,6 +36,7 @@ def one_estimate(name: str, answer: Answer, details: Sequence[str] = ()) -> list
         *text.columns([(figure, size[figure], meaning) for figure, meaning in _FIGURES.items()], right={1}, indent=2),
         "",
         *details,
+        *(_config(answer["config"]) if "config" in answer else ()),
     ]
     if answer["assumed"]:
         lines.append(f"Assumed: {text.settings(answer['assumed'])}")
@@ -48,6 +49,16 @@ def one_estimate(name: str, answer: Answer, details: Sequence[str] = ()) -> list
     return [*lines, "", _on_card(answer)] if "verdict" in answer else lines
 
 
+def _config(config: Answer) -> Iterator[str]:
+    yield printable(f"Read as a config of {config['tool']}, from {', '.join(config['files'])}:")
+    rows = [(text.settings({item["setting"]: item["value"]}), item["source"]) for item in config["read"]]
+    yield from text.columns([(text.shortened(setting), source) for setting, source in rows], indent=2)
+    if config["unmodelled"]:
+        yield "Not modelled:"
+        yield from text.columns([(gap["key"], gap["effect"]) for gap in config["unmodelled"]], indent=2)
+    yield ""
+
+
 def _on_card(answer: Answer) -> str:
     usable, verdict = answer["usable_bytes"], answer["verdict"]
     detail = {
@@ -56,7 +67,8 @@ def _on_card(answer: Answer) -> str:
         "too small": f"by {format_size(answer['minimum_bytes'] - usable)}",
     }[verdict]
     word = typer.style(verdict, fg=_COLOURS[verdict], bold=True)
-    return f"{answer['gpu']} ({format_size(usable)} usable): {word}, {detail}."
+    doubt = " What is not modelled may change that." if answer.get("config", {}).get("unmodelled") else ""
+    return f"{answer['gpu']} ({format_size(usable)} usable): {word}, {detail}.{doubt}"
 
 
 def advice(answer: Answer) -> Iterator[str]:

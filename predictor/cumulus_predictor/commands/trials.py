@@ -1,6 +1,6 @@
 """Variations of one job, tried against one GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,16 @@ _QUICK_EXCESS: dict[Verdict, float] = {"tight": 1.02, "fits": 1.08}
 class Trials:
     """Estimates each variation once, and several in one call where it can, since a trace starts a process."""
 
-    def __init__(self, workload: Workload, estimate: Estimate, card: Card, factory: str | None) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        estimate: Estimate,
+        card: Card,
+        factory: str | None,
+        widen: Callable[[Estimate, Workload], Estimate] | None = None,
+    ) -> None:
+        """`widen` does to each variation's bound what has been done to that of `estimate`."""
+        self._widen = widen
         self.workload, self.estimate, self.card, self._factory = workload, estimate, card, factory
         self.traced = estimate.method == "trace"
         self._full: dict[Workload, Estimate | CumulusError] = {workload: estimate}
@@ -35,7 +44,9 @@ class Trials:
         known = self._quick if quick and not self.traced else self._full
         workloads = [replace(self.workload, **changes) for changes in variations]
         if new := [workload for workload in dict.fromkeys(workloads) if workload not in known]:
-            known.update(zip(new, estimate_all(new, factory=self._factory, quick=known is self._quick), strict=True))
+            results = estimate_all(new, factory=self._factory, quick=known is self._quick)
+            for job, result in zip(new, results, strict=True):
+                known[job] = self._widen(result, job) if self._widen and isinstance(result, Estimate) else result
         found = (self._full.get(workload) or known[workload] for workload in workloads)
         return [result if isinstance(result, Estimate) else None for result in found]
 

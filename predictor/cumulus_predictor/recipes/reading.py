@@ -1,0 +1,89 @@
+"""From a config file, or from a command that names one, to a recipe."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cumulus.errors import InputError
+from cumulus_predictor.recipes import axolotl, launcher, llama_factory, trl
+from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.invocation import AXOLOTL, LLAMA_FACTORY, TRL, Invocation
+from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.recipe import Recipe
+
+_COMMAND = "the command"
+_PACKAGES = {AXOLOTL: "axolotl", LLAMA_FACTORY: "llamafactory", TRL: "trl"}
+
+
+def read_file(
+    path: Path, options: Mapping[str, Any], *, accelerate: str | None = None, deepspeed: str | None = None
+) -> Recipe:
+    """`options` are fields of the workload. They and the two files replace what the config says.
+
+    A relative path is looked for in the working folder, as the tools do, and then beside the config.
+    """
+    keys = Keys.from_file(path)
+    tool = _tool_of(keys, path)
+    task = str(options.get("objective") or trl.likely_task(keys)).lower() if tool == TRL else ""
+    overrides = {"deepspeed": deepspeed} if deepspeed else {}
+    flags = {"accelerate_config": accelerate} if accelerate else {}
+    invocation = Invocation(tool, str(path), overrides, flags, tool == AXOLOTL, task)
+    draft = Draft(_command_of(invocation), folders=(Path(), path.parent), files=[path])
+    if task and "objective" not in options:
+        draft.notes.append(f"A file does not name TRL's command. By its keys, this one is for `trl {task}`.")
+    return Recipe.of(tool, _read(draft, keys, invocation), options)
+
+
+def read_command(
+    invocation: Invocation, command: Sequence[str], folder: Path, *, gpu_count: int, runs_here: bool
+) -> Recipe:
+    """For a job that runs `command` in `folder`, and has that many GPUs. Its launcher may use fewer."""
+    draft = Draft(command, folders=(folder,), runs_here=runs_here)
+    keys = draft.open(Entry("config", str(invocation.config), _COMMAND)) if invocation.config else Keys({}, _COMMAND)
+    ranks = _read(draft, keys, invocation).values.get("gpu_count", gpu_count)
+    if ranks != gpu_count:
+        draft.notes.append(f"Its gpu_count is {gpu_count}, but {draft.sources['gpu_count']} starts {ranks}.")
+    return Recipe.of(invocation.tool, draft, {"gpu_count": min(ranks, gpu_count)})
+
+
+def _read(draft: Draft, keys: Keys, invocation: Invocation) -> Draft:
+    keys.override(invocation.overrides, _COMMAND)
+    draft.set("trainer", "transformers", invocation.tool)
+    if draft.installed(_PACKAGES[invocation.tool]):
+        for package in ("torch", "transformers"):
+            if version := draft.installed(package):
+                draft.set(f"{package}_version", version, f"what is installed beside {invocation.tool}")
+    if invocation.tool == TRL:
+        keys.override(invocation.launcher_flags, _COMMAND)
+        trl.read(draft, keys, invocation.task)
+        return draft
+    flags = Keys(invocation.launcher_flags, _COMMAND)
+    launcher.read_launcher(draft, flags, is_accelerate=invocation.is_accelerate)
+    draft.leave_out_rest(flags, launcher.HARMLESS, {})
+    (axolotl if invocation.tool == AXOLOTL else llama_factory).read(draft, keys)
+    return draft
+
+
+def _tool_of(keys: Keys, path: Path) -> str:
+    if "base_model" in keys:
+        return AXOLOTL
+    if "model_name_or_path" in keys:
+        return LLAMA_FACTORY if any(name in keys for name in llama_factory.OWN_KEYS) else TRL
+    fix = "Give a config of axolotl, LLaMA-Factory or TRL. A table of workloads goes after --from."
+    if "distributed_type" in keys:
+        fix = "It is Accelerate's file: give the trainer's config, and this one after --accelerate-config."
+    raise InputError("file", str(path), "has neither base_model nor model_name_or_path", fix)
+
+
+def _command_of(invocation: Invocation) -> list[str]:
+    config, accelerate = str(invocation.config), invocation.launcher_flags.get("accelerate_config")
+    flags = [word for name, value in invocation.overrides.items() for word in (f"--{name}", value)]
+    if invocation.tool == TRL:
+        launch = ["--accelerate_config", accelerate] if accelerate else []
+        return ["trl", invocation.task, "--config", config, *flags, *launch]
+    if invocation.tool == AXOLOTL:
+        return ["axolotl", "train", config, *flags, *(["--", "--config_file", accelerate] if accelerate else [])]
+    assignments = [f"{name}={value}" for name, value in invocation.overrides.items()]
+    if accelerate:
+        return ["accelerate", "launch", "--config_file", accelerate, "src/train.py", config, *assignments]
+    return ["llamafactory-cli", "train", config, *assignments]
