@@ -13,6 +13,7 @@ from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.placement.records import Request
 
 if TYPE_CHECKING:
+    from cumulus_scheduler.submit.configured import Configured
     from cumulus_scheduler.submit.rehearser import Rehearser
 
 
@@ -32,8 +33,14 @@ def fingerprint(spec: JobSpec, code_digest: str) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def size_job(spec: JobSpec, fingerprint: str, home: Home, rehearser: "Rehearser | None" = None) -> Sizing:
-    """By the first of these: the user's figure, the job's measured peak, a rehearsal, its hints, whole GPUs."""
+def size_job(
+    spec: JobSpec,
+    fingerprint: str,
+    home: Home,
+    rehearser: "Rehearser | None" = None,
+    configured: "Configured | None" = None,
+) -> Sizing:
+    """By the first of: the user's figure, the job's measured peak, a rehearsal, its hints or its config, whole GPUs."""
     workload = prior = failure = None
     source = "its hints"
     if spec.gpu_count and (spec.model_architecture or spec.training_config):
@@ -41,6 +48,8 @@ def size_job(spec: JobSpec, fingerprint: str, home: Home, rehearser: "Rehearser 
             spec.model_architecture, spec.training_config, workload_type=spec.workload_type, gpu_count=spec.total_gpus
         )
         prior = cumulus_predictor.estimate(workload, home=home)
+    elif configured:
+        source, prior = "its config", configured.estimate
     if rehearser is not None and (outcome := rehearser.size(spec, fingerprint)) is not None:
         source = "a rehearsal"
         prior, failure = (None, outcome) if isinstance(outcome, str) else (outcome, None)
@@ -57,8 +66,12 @@ def size_job(spec: JobSpec, fingerprint: str, home: Home, rehearser: "Rehearser 
     elif best is not None:
         vram_bytes, minimum_bytes = best.required_bytes, best.minimum_bytes
         explanation = f"{format_size(vram_bytes)}, from {'its earlier runs' if best is not prior else source}"
+        if configured and best is configured.estimate:
+            minimum_bytes = configured.least_bytes
     elif failure:
         explanation = f"whole GPUs, since it could not be rehearsed: {failure}"
+    elif configured:
+        explanation = f"whole GPUs, since its config does not size it: {configured.failure}"
     else:
         explanation = "whole GPUs, since it has no hints and has not been measured (--rehearse would size it)"
     request = Request(
