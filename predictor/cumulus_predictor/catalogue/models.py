@@ -61,6 +61,12 @@ def find_model(name: str) -> Model:
     raise InputError("model", name, "is not in the catalogue", fix)
 
 
+def is_at_hand(workload: Workload) -> bool:
+    """Whether its model can be loaded without asking the hub."""
+    name = workload.model or ""
+    return bool(workload.config or not _HUB_ID.fullmatch(name) or catalogued(name) or Path(name).parent.is_dir())
+
+
 def _key(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
@@ -150,7 +156,8 @@ def _from_hub(name: str) -> Model:
     if not (path := download(name, "model_index.json")):
         raise InputError("model", name, "has no config.json on the hub", "Use a transformers or diffusers repository.")
     index = _read_config(path)
-    files = {role: download(name, f"{role}/config.json") for role in COMPONENT_FOLDERS if role in index}
+    roles = [role for role in COMPONENT_FOLDERS if index.get(role) not in (None, [None, None])]
+    files = {role: download(name, f"{role}/config.json") for role in roles}
     return _pipeline(name, {role: _read_config(file) for role, file in files.items() if file}, index)
 
 

@@ -11,6 +11,8 @@ from cumulus_predictor.plan import Plan
 
 
 def knows(plan: Plan) -> bool:
+    if plan.packing and plan.packing.spares_inner_layers:  # Only the real model has the names of its layers.
+        return False
     return not plan.model.is_factory and plan.model.module("formula").forward_of(plan) is not None
 
 

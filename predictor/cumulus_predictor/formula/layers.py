@@ -2,9 +2,8 @@
 
 from cumulus_predictor.formula import ops
 from cumulus_predictor.formula.ops import FP32
-from cumulus_predictor.formula.tape import Tensor
-
-_VALUES_PER_4BIT_SCALE = 64
+from cumulus_predictor.formula.tape import Tape, Tensor
+from cumulus_predictor.kinds.packing import Packing
 
 FUSED_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "mish")
 ACTIVATIONS = (*FUSED_ACTIVATIONS, "relu", "gelu_new", "gelu_fast", "quick_gelu")
@@ -15,9 +14,10 @@ def linear(
 ) -> Tensor:
     """A linear layer, quantised and adapted if the job says so. A `head` or given `weight` stays whole."""
     tape = x.tape
-    quantized = tape.component.quantized and tape.plan.quantization != "none" and not (head or weight)
-    if quantized:
-        result = _quantized_linear(x, features, bias)
+    packing = tape.plan.packing if tape.component.quantized and not (head or weight) else None
+    quantized = packing and packing.packs_linear_layers
+    if packing and quantized:
+        result = _quantized_linear(x, features, bias, packing)
     else:
         weight = weight or tape.parameter(features, x.width)
         offset = tape.parameter(1, features) if bias else None
@@ -49,22 +49,25 @@ def _adapter(x: Tensor, features: int) -> Tensor:
     return ops.scale(ops.matmul(narrow, up, x.rows, features))
 
 
-def _quantized_linear(x: Tensor, features: int, bias: bool) -> Tensor:
-    """bitsandbytes unpacks the weight for each use, forward and backward. Its int8 layer saves the input."""
+def packed_weight(tape: Tape, rows: int, columns: int, packing: Packing) -> None:
+    values, scales = packing.sizes(rows, columns)
+    staging = 0 if packing.is_stored else rows * columns * tape.component.itemsize
+    tape.parameter(values, 1, itemsize=1, trained=False, staging=staging)
+    tape.parameter(scales, 1, itemsize=1, trained=False)
+
+
+def _quantized_linear(x: Tensor, features: int, bias: bool, packing: Packing) -> Tensor:
+    """bitsandbytes unpacks the weight for each use, forward and backward. Its int8 layer saves the input.
+
+    The other methods are taken to unpack too, though some of their kernels need not.
+    """
     tape = x.tape
     compute = tape.component.itemsize
     elements = features * x.width
     unpacked = elements * compute
     int8 = tape.plan.quantization == "int8"
-    if int8:
-        tape.parameter(elements, 1, itemsize=1, trained=False, staging=unpacked)
-        tape.parameter(features, 1, itemsize=FP32, trained=False)
-        forward_scratch = x.rows * (x.width + FP32 * features)  # The int8 input and the int32 product.
-    else:
-        tape.parameter(elements // 2, 1, itemsize=1, trained=False, staging=unpacked)
-        scale_size = 1 if tape.plan.quantization == "nf4-dq" else FP32
-        tape.parameter(elements // _VALUES_PER_4BIT_SCALE, 1, itemsize=scale_size, trained=False)
-        forward_scratch = unpacked
+    packed_weight(tape, features, x.width, packing)
+    forward_scratch = x.rows * (x.width + FP32 * features) if int8 else unpacked  # The int8 input and int32 product.
     if bias:
         tape.parameter(1, features)
     narrowed = x if int8 else ops.cast(x, compute)

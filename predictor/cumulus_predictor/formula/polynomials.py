@@ -25,7 +25,8 @@ _FRACTION_BITS = 24
 def family_of(plan: Plan) -> Hashable:
     """Equal for the plans that one `ScalableTimeline` serves."""
     traits = _traits(plan)
-    varied = ("config", "batch_size", *(["sequence_length"] if traits.length_varies else []))
+    scaled = ("batch_size", "sequence_length") if traits.length_varies else ("batch_size",)
+    varied = ("config", *(scaled if plan.is_scalable else ()))
     settings = tuple(value for name, value in vars(plan.workload).items() if name not in varied)
     return settings, plan.model.as_text, traits
 
@@ -35,8 +36,9 @@ class ScalableTimeline:
 
     def __init__(self, plan: Plan) -> None:
         template = copy(plan)
-        template.batch_size = _BATCH
-        if _traits(plan).length_varies:
+        if plan.is_scalable:
+            template.batch_size = _BATCH
+        if plan.is_scalable and _traits(plan).length_varies:
             template.sequence_length = _LENGTH
             template.decoder_length = plan.workload.decoder_length or _LENGTH
         huge = distribute(formula.timeline(template), plan)

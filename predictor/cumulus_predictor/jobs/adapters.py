@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from cumulus_predictor.jobs.loop import DTYPES
+from cumulus_predictor.kinds.packing import Packing
 from cumulus_predictor.plan import Plan
 
 _LINEAR_CLASSES = ("Linear", "Conv1D", "FalconLinear")
 _HEADS = ("lm_head", "embed_out", "classifier", "score", "vocab_projector", "decoder", "proj_out")
-_VALUES_PER_4BIT_SCALE = 64
 _DROPOUT = 0.05
 
 
@@ -25,10 +25,10 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
         targets = [name for name in layers if name not in heads]
         notes.append("The model has no layers of the assumed lora_targets, so all of its linear layers got adapters.")
     notes += plan.targets.check(layers, targets)
-    if quantize and plan.quantization != "none":
-        unpacked = heads | {name for name in layers if stays_wide(model, name)}
+    if quantize and (packing := plan.packing) and packing.packs_linear_layers:
+        unpacked = heads | {name for name in layers if stays_wide(model, name) or packing.spares(name)}
         for name in layers.keys() - unpacked:
-            model.set_submodule(name, _QuantizedLinear(layers[name], plan, adapted=name in targets))
+            model.set_submodule(name, _QuantizedLinear(layers[name], plan, packing, adapted=name in targets))
         targets = [name for name in targets if name in unpacked]
     if quantize and plan.upcasts:
         for parameter in model.parameters():
@@ -40,17 +40,11 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
 
 
 def stored_bytes(name: str, weight: torch.Tensor, plan: Plan) -> int:
-    """Before transformers 5 each expert was a set of linear layers, which were quantised like any others."""
-    if plan.quantization != "none" and plan.transformers < (5, 0) and weight.ndim == 3 and "expert" in name:
-        return sum(_packed_bytes(weight.numel(), weight.shape[0] * weight.shape[1], plan))
+    """A mixture's experts are one stacked weight here, so they are packed only on paper."""
+    packing = plan.packing if plan.packs_experts and weight.ndim == 3 and "expert" in name else None
+    if packing and not packing.spares(name):
+        return sum(packing.sizes(weight.shape[0] * weight.shape[1], weight.shape[2]))
     return weight.untyped_storage().nbytes()
-
-
-def _packed_bytes(elements: int, rows: int, plan: Plan) -> tuple[int, int]:
-    """Of the values, and of their scales."""
-    if plan.quantization == "int8":
-        return elements, 4 * rows
-    return elements // 2, elements // _VALUES_PER_4BIT_SCALE * (1 if plan.quantization == "nf4-dq" else 4)
 
 
 def stays_wide(model: nn.Module, name: str) -> bool:
@@ -94,11 +88,11 @@ class _UnpackedProduct(torch.autograd.Function):
 class _QuantizedLinear(nn.Module):
     """Stands in for bitsandbytes' layer, and for PEFT's adapter around it."""
 
-    def __init__(self, layer: Any, plan: Plan, adapted: bool) -> None:
+    def __init__(self, layer: Any, plan: Plan, packing: Packing, adapted: bool) -> None:
         super().__init__()
         self.features, width = layer.weight.shape[:: -1 if type(layer).__name__ == "Conv1D" else 1]
         self.compute_dtype, self.int8 = layer.weight.dtype, plan.quantization == "int8"
-        values, scales = _packed_bytes(self.features * width, self.features, plan)
+        values, scales = packing.sizes(self.features, width)
         self.weight = nn.Buffer(torch.empty(values, dtype=torch.int8))
         self.scales = nn.Buffer(torch.empty(scales, dtype=torch.uint8))
         self.bias = layer.bias

@@ -56,6 +56,11 @@ class Model:
         """Equal for models with the same configs."""
         return json.dumps(self.configs)
 
+    def config_value(self, *keys: str) -> Any:
+        """The first of `keys` that is set. A model with several towers may set it only for its text."""
+        configs = self.config, self.config.get("text_config") or {}
+        return next((config[key] for config in configs for key in keys if config.get(key)), None)
+
     @property
     def is_factory(self) -> bool:
         return not self.config

@@ -9,6 +9,8 @@ from cumulus_predictor.memory.timeline import EMA, OPTIMIZER_STATE, WEIGHTS, Pea
 from cumulus_predictor.plan import Plan
 
 NCCL_BYTES = 500 * MIB
+_SERVER_BYTES = 1024 * MIB
+"""For a server's CUDA graphs and its kernels' workspaces. It is an allowance, and no measurement stands behind it."""
 _LASTING = (WEIGHTS, OPTIMIZER_STATE, EMA)
 # What the simulated allocator typically loses to gaps: a share of the tensors that come and go, and one segment.
 _GAP_SHARE = 0.04
@@ -39,8 +41,8 @@ class Footprint:
 
 
 def _context_bytes(plan: Plan) -> int:
-    distributed = plan.workload.sharding not in (None, "none")
-    return plan.gpu.context_bytes + (NCCL_BYTES if distributed else 0)
+    distributed = plan.workload.gpu_count > 1 if plan.server else plan.workload.sharding not in (None, "none")
+    return plan.gpu.context_bytes + (NCCL_BYTES if distributed else 0) + (_SERVER_BYTES if plan.server else 0)
 
 
 def _room(plan: Plan) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from cumulus.units import MIB
+from cumulus_predictor.memory.serving import serve
 from cumulus_predictor.memory.timeline import (
     COMMUNICATION,
     EMA,
@@ -24,6 +25,8 @@ _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 def distribute(timeline: Timeline, plan: Plan) -> Timeline:
     """`timeline` as it is on each of the plan's ranks."""
+    if plan.server:
+        return serve(timeline, plan.server, plan.workload.gpu_count)
     if plan.workload.sharding in (None, "none"):
         return timeline
     return _ShardedRank(timeline, plan).rewrite()

@@ -30,12 +30,14 @@ class Plan:
         named_gpu = None if self.gpu is _UNNAMED_GPU else self.gpu
         self.packing, self._packing_notes = packing_of(given, self.model, named_gpu)
         self.quantization = self.packing.name if self.packing else "none"
-        stored = {"quantization": self.quantization} if self.packing and given.quantization == "none" else {}
+        is_from_config = self.packing and given.quantization == "none"
         if given.quantization != self.quantization:
             given = replace(given, quantization=self.quantization)
         self.habits = habits_of(given, self.model)
         usual = usual_values(given, self.model, self.habits, self.torch)
-        self.assumed = {name: value for name, value in usual.items() if getattr(given, name) is None} | stored
+        self.assumed = {name: value for name, value in usual.items() if getattr(given, name) is None}
+        if is_from_config:
+            self.assumed["quantization"] = self.quantization
         self.workload = workload = replace(given, **self.assumed)
         check(workload, self.model)
 

@@ -5,6 +5,7 @@ from typing import Any
 from cumulus.errors import InputError
 from cumulus_predictor.kinds.model import Model
 from cumulus_predictor.kinds.workload import Workload
+from cumulus_predictor.plan.notes import rehearsal_command
 
 _MOST_LAYERS = 1024
 
@@ -15,9 +16,23 @@ def check(workload: Workload, model: Model) -> None:
     if workload.quantization != "none" and workload.mode == "training" and not workload.lora_rank:
         problem = "freezes the weights, which leaves nothing to train"
         raise InputError("quantization", workload.quantization, problem, "Add a lora_rank, or set mode to inference.")
+    if workload.objective == "grpo":
+        problem = "generates text as it trains, so only a rehearsal can size it"
+        raise InputError("objective", "grpo", problem, f"Run {rehearsal_command(workload)}.")
+    if workload.mode == "serving":
+        _check_serving(workload, model)
     smallest = model.smallest_image
     if workload.image_shape and isinstance(smallest, int) and min(workload.image_shape) < smallest:
         raise InputError("image_size", workload.image_size, "is less than one patch", f"Use {smallest} or more.")
+
+
+def _check_serving(workload: Workload, model: Model) -> None:
+    if workload.head != "causal-lm":
+        problem = f"is for causal language models, which {model.name} is not"
+        raise InputError("mode", "serving", problem, "Set mode to inference.")
+    if workload.sharding not in (None, "none"):
+        problem = "does not apply to serving, which splits each layer over the GPUs"
+        raise InputError("sharding", workload.sharding, problem, "Leave it out, and set only gpu_count.")
 
 
 def _check_depth(config: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ def usual_values(given: Workload, model: Model, habits: Habits, torch: Version) 
     """The libraries' defaults, for the fields that matter to this job."""
     config = model.config
     quantized = given.quantization != "none"
-    stored = _CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+    stored = _CONFIG_DTYPES.get(str(model.config_value("dtype", "torch_dtype")))
     needs_16_bits = quantized or (given.attention == "flash" and given.autocast_dtype in (None, "none"))
     mixed = given.autocast_dtype not in (None, "none") and not given.lora_rank
     usual: dict[str, Any] = {
@@ -23,6 +23,9 @@ def usual_values(given: Workload, model: Model, habits: Habits, torch: Version) 
         "attention": "eager" if config.get("model_type") == "gemma2" else "sdpa",  # SDPA cannot cap scores.
     }
     usual |= model.usual_values()
+    if given.mode == "serving":  # vLLM has its own attention, and narrows a checkpoint that is in fp32.
+        del usual["attention"]
+        usual["weights_dtype"] = stored or "bf16"
     if given.gpu_count > 1:
         usual["sharding"] = "ddp" if given.mode == "training" else "none"
     if given.lora_rank:

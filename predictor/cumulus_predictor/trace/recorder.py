@@ -128,6 +128,8 @@ class Recorder(TorchDispatchMode):
         if to_host and func is _aten._to_copy.default:
             self.notes.add(_GUESSED)
             return torch.zeros(args[0].shape, dtype=options.get("dtype") or args[0].dtype, device="cpu")
+        if func is _aten.bincount.default and (bins := args[2] if len(args) > 2 else options.get("minlength")):
+            return args[0].new_empty(bins, dtype=torch.long)  # Code that names a number of bins relies on it.
         if torch.Tag.dynamic_output_shape in func.tags and func not in _TAKES_MASKS:
             raise UntraceableError(f"The shape of what {func} returns depends on the data, and a trace has only shapes")
         reason = str(error).strip().splitlines()[0][:200]

@@ -140,7 +140,8 @@ def _explain(error: BaseException, plan: Plan) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     reason = str(error) if isinstance(error, CumulusError) else f"{type(error).__name__}: {str(error)[:300]}"
-    fix = "" if plan.model.is_factory else " Check its config, or give it a batch in your own code and use --trace."
+    rehearse = f"size your script with {plan.rehearsal_command}."
+    fix = f" You can {rehearse}" if plan.model.is_factory else f" Check its config, or {rehearse}"
     return f"{plan.model.name} cannot be traced{where}. {' '.join(reason.split()).rstrip('.')}.{fix}"
 
 

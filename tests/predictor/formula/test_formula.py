@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from cumulus.errors import InputError
 from cumulus.units import GIB, MIB
 from cumulus_predictor import Workload, estimate
 from cumulus_predictor.catalogue.models import catalogue_entries
@@ -145,3 +146,10 @@ def test_a_card_between_the_minimum_and_the_bound_is_tight():
     result = gpt2()
     sizes = (result.minimum_bytes - 1, result.minimum_bytes, result.required_bytes, 80 * GIB)
     assert [result.verdict(size) for size in sizes] == ["too small", "tight", "fits", "fits"]
+
+
+def test_what_only_a_rehearsal_can_know_gets_its_command():
+    command = "`cumulus rehearse --gpu h100 --gpu-count 2 -- torchrun --nproc-per-node 2 train.py`"
+    assert command in " ".join(gpt2(torch_compile=True, gpu="h100", gpu_count=2).notes)
+    with pytest.raises(InputError, match=command):
+        gpt2(objective="grpo", gpu="h100", gpu_count=2)

@@ -83,7 +83,8 @@ def test_a_pipelines_parts_that_are_not_counted_are_named(tmp_path):
     (tmp_path / "unet").mkdir()
     (tmp_path / "unet" / "config.json").write_text(json.dumps(find_model("sd15").config))
     assert estimate(Workload(model=str(tmp_path))).notes == (
-        "These parts of the pipeline are not counted: controlnet.",
+        "These parts of the pipeline are not counted: controlnet. "
+        "To size your script as it is, run `cumulus rehearse -- python train.py`.",
     )
 
 

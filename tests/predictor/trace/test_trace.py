@@ -15,6 +15,7 @@ from cumulus_predictor.plan import Plan
 FACTORIES = """
 import lightning
 import torch
+import torchmetrics
 from torch import nn
 
 from widths import WIDTH
@@ -35,9 +36,14 @@ class Module(lightning.LightningModule):
 
     def configure_model(self):
         self.network = network()
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=WIDTH, average="macro")
+        self.overlap = torchmetrics.Accuracy("binary")
 
     def training_step(self, batch, _index):
-        loss = self.network(batch).mean()
+        logits = self.network(batch)
+        loss = logits.mean()
+        self.log("accuracy", self.accuracy(logits, torch.zeros(2, dtype=torch.long, device=batch.device)))
+        self.overlap(logits, (logits > 0).long())
         self.log("loss", loss)
         self.logger.experiment.add_scalar("loss", 0)
         return loss
@@ -177,6 +183,7 @@ def test_factories_are_traced_cached_and_explained(tmp_path, monkeypatch):
     picky, misspelt, died = map(str, failures)
     assert "aten.nonzero" in picky
     assert "models.py:" in picky
+    assert "`cumulus rehearse -- python train.py`" in picky
     assert "Did you mean 'plain'?" in misspelt
     assert "ended with status 3" in died
 

@@ -47,7 +47,7 @@ def arguments(denoiser: Any, plan: Plan, latents: torch.Tensor, text: torch.Tens
     needed = (key for key, it in taken.items() if it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD)
     if unknown := [key for key in needed if key not in offered]:
         problem = f"needs inputs that its config does not describe ({', '.join(unknown)})"
-        raise InputError("model class", name, problem, "Give it a batch in your own code, and use --trace.")
+        raise InputError("model class", name, problem, f"Size your script with {plan.rehearsal_command}.")
     return {key: offered[key] for key in taken if key in offered}
 
 

@@ -36,6 +36,7 @@ def build(plan: Plan, device: str) -> ModelJob:
     dtype = None if "weights_dtype" in plan.assumed and not plan.narrowed else DTYPES[plan.weights_dtype]
     _move(model, device, dtype)
     model.train(plan.training)
+    _trust_metrics(model)
     notes = []
     if plan.lora_rank or plan.quantization != "none":
         with torch.device(device):
@@ -100,6 +101,13 @@ def _move(model: nn.Module, device: str, dtype: torch.dtype | None) -> None:
     for name, first in ties:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+
+
+def _trust_metrics(model: nn.Module) -> None:
+    """torchmetrics checks the values of what it is given, and a trace has none."""
+    for module in model.modules():
+        if any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__):
+            vars(module)["validate_args"] = False
 
 
 def _first_batch(model: Any, batch: Any, name: str) -> Any:

@@ -33,7 +33,8 @@ def _forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
     """The loss, and the other outputs that the model returns with it."""
     plan = tape.plan
     always_caches = shape.family == "gpt_bigcode" and plan.transformers < (4, 54)
-    cache: list[Tensor] | None = None if tape.component.checkpointed and not always_caches else []
+    is_uncached = plan.server or (tape.component.checkpointed and not always_caches)
+    cache: list[Tensor] | None = None if is_uncached else []
     tokens = Tensor(tape, plan.batch_size * plan.sequence_length, 1, INDEX)
     if shape.patch:
         table, length = None, (plan.image_shape[0] // shape.patch) * (plan.image_shape[1] // shape.patch) + 1
@@ -198,7 +199,7 @@ def _feed_forward(shape: Shape, x: Tensor) -> Tensor:
         return _mlp(shape, x)
     plan = x.tape.plan
     routing = ops.softmax(layers.linear("gate", x, shape.experts, head=True), in_fp32=True)
-    if plan.transformers >= (5, 0):
+    if plan.transformers >= (5, 0) or plan.quantization == "mxfp4":
         return _grouped_experts(shape, x, routing)
     # One module for each expert. Routing is taken to be even.
     result = x.like()
@@ -219,14 +220,22 @@ def _grouped_experts(shape: Shape, x: Tensor, routing: Tensor) -> Tensor:
     rows = x.rows * shape.experts_per_token
     autocast, tape.autocast = tape.autocast, 0
     chosen = tape.record(Tensor(tape, rows, x.width, x.itemsize), (x,))
-    inner = ops.matmul(chosen, tape.parameter(shape.experts * 2 * shape.inner, x.width), rows, 2 * shape.inner)
+    inner = _by_experts(shape, chosen, 2 * shape.inner)
     gate, up = ops.split(inner, shape.inner, shape.inner)
     inner = ops.multiply(layers.activation(shape.activation, gate), up)
     del gate, up
-    inner = ops.matmul(inner, tape.parameter(shape.experts * x.width, shape.inner), rows, x.width)
+    inner = _by_experts(shape, inner, x.width)
     inner = ops.saving_input(inner)  # Back in the tokens' order.
     tape.autocast = autocast
     return ops.cast(ops.reduce(ops.multiply(inner, ops.reduce(routing, rows)), x.rows, x.width), x.itemsize)
+
+
+def _by_experts(shape: Shape, x: Tensor, features: int) -> Tensor:
+    tape, plan = x.tape, x.tape.plan
+    if not (plan.packing and plan.packs_experts and tape.component.quantized):
+        return ops.matmul(x, tape.parameter(shape.experts * features, x.width), x.rows, features)
+    layers.packed_weight(tape, shape.experts * features, x.width, plan.packing)
+    return tape.record(x.like(features), (x,))
 
 
 def _mlp(shape: Shape, x: Tensor) -> Tensor:

@@ -48,7 +48,8 @@ def read_config(values: dict[str, Any]) -> Any:
     values = json.loads(
         json.dumps(values), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
     )
-    values.pop("quantization_config", None)
+    for part in (values, values.get("text_config") or {}):
+        part.pop("quantization_config", None)
     return transformers.CONFIG_MAPPING[family].from_dict({**values, "architectures": values.get("architectures") or []})
 
 
@@ -64,6 +65,8 @@ def build(plan: Plan, device: str) -> ModelJob:
     elif checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": plan.reentrant})
+        model.config.get_text_config().use_cache = False
+    if plan.server:
         model.config.get_text_config().use_cache = False
 
     def forward() -> tuple[torch.Tensor, object]:

@@ -58,7 +58,7 @@ class Transformer(Model):
             return {"head": head or "classification", "image_size": config.get("image_size") or 224}
         if config.get("is_encoder_decoder") or family in ("t5", "mt5", "bart", "whisper"):
             head = head or "seq2seq"
-        longest = config.get("max_position_embeddings") or config.get("n_positions")
+        longest = self.config_value("max_position_embeddings", "n_positions")
         length = min(longest if isinstance(longest, int) else _USUAL_LENGTH, _USUAL_LENGTH)
         if family in (*_ENCODERS, "t5"):
             length = min(length, 512)
