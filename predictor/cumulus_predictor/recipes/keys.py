@@ -49,7 +49,7 @@ class Entry:
         return read_count(self.label, self.value, _LARGEST_COUNT) if self else default
 
     def choice(self, choices: str, default: str) -> str:
-        if (word := self.word(default)) not in choices.split():
+        if (word := self.word(default).removesuffix(".0")) not in choices.split():
             raise InputError(self.label, self.value, "is not known", suggest(word, choices.split()))
         return word
 

@@ -60,11 +60,13 @@ def _read_file(draft: Draft, keys: Keys) -> None:
         fix = "Give the file that `accelerate config` wrote."
         raise InputError("file", str(draft.files[-1]), "has no distributed_type", fix)
     _read_shared(draft, keys)
+    if kind.is_on:  # YAML reads a bare NO as false.
+        kind.choice("multi_gpu fsdp deepspeed megatron_lm", "")
     if kind.word() == "fsdp":
         read_fsdp(draft, kind, Keys.from_entry(fsdp), 1)
     elif kind.word() == "deepspeed":
         _read_deepspeed(draft, Keys.from_entry(deepspeed))
-    elif kind.is_on and kind.word() != "multi_gpu":
+    elif kind.word() == "megatron_lm":
         draft.leave_out(kind, EITHER)
     if (backend := Keys.from_entry(keys["dynamo_config"])["dynamo_backend"]).is_on:
         draft.leave_out(backend, EITHER)

@@ -23,6 +23,8 @@ def read_model(draft: Draft, entry: Entry) -> str:
         draft.values["model"] = name = str(folder)
     try:
         model = find_model(name)
+    except UnicodeError:
+        raise InputError(entry.label, name, "is no path in this locale", "Use a UTF-8 locale.") from None
     except InputError:
         # Recipes often name a mirror of a gated model.
         if folder or not _HUB_ID.fullmatch(name) or not (alike := catalogued(name.partition("/")[2])):
