@@ -114,6 +114,8 @@ def read_dropout(name: str, value: object) -> bool:
     """A rate such as 0.05, of which only "above zero" matters, or a flag."""
     if re.fullmatch(r"0?[.,]\d{1,20}", text := str(value).strip()):
         return bool(text.strip("0.,"))
+    if re.fullmatch(r"\d(\.\d*)?[eE]-\d{1,2}", text):
+        return float(text) > 0
     return read_flag(name, value)
 
 
