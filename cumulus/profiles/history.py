@@ -1,8 +1,9 @@
 """This site's measured profiles: what the predictor learns from."""
 
+import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ _TAIL_BYTES = 2**20
 
 
 class History:
-    """One profile a line, only ever appended to, which unlike SQLite is safe in a home on NFS."""
+    """One profile a line. No line ever moves, which unlike SQLite is safe in a home on NFS."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or Home.locate().history
@@ -48,6 +49,22 @@ class History:
             return []
         return [profile for profile in found.values() if fingerprint in (None, profile.fingerprint)]
 
+    def newest(self) -> list[Profile]:
+        """The last few hundred or so that were added, at a cost that does not grow with the history."""
+        return list({profile.id: profile for profile in self._parse(self._last_lines())}.values())
+
+    def remove(self, ids: Collection[str]) -> None:
+        """Their lines are overwritten with blanks where they are, so that no writer loses what it appends meanwhile."""
+        self._refuse_if_newer()
+        with suppress(FileNotFoundError), self.path.open("r+b") as stream:
+            fcntl.lockf(stream, fcntl.LOCK_EX)
+            start = 0
+            for line in stream:
+                if any(profile.id in ids for profile in self._parse([line])):
+                    os.pwrite(stream.fileno(), b" " * len(line.rstrip(b"\n")), start)
+                start += len(line)
+            os.fsync(stream.fileno())
+
     def _parse(self, lines: Iterable[bytes]) -> Iterator[Profile]:
         for line in lines:
             try:
@@ -55,10 +72,14 @@ class History:
             except NewerFormatError:
                 raise
             except (CumulusError, ValueError, TypeError, RecursionError):
-                continue  # Its writer was killed part-way.
+                continue  # It was removed, or its writer was killed part-way.
 
     def _refuse_if_newer(self) -> None:
         """No release appends after a later one's lines, so the last whole line has the highest version."""
+        next(self._parse(reversed(self._last_lines())), None)
+
+    def _last_lines(self) -> list[bytes]:
         with suppress(FileNotFoundError), self.path.open("rb") as stream:
             stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            next(self._parse(reversed(stream.readlines())), None)
+            return stream.readlines()
+        return []

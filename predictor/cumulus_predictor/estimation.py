@@ -52,7 +52,7 @@ def estimate_all(
     that differ only in batch size and length share one run of the formula, and skip the allocator's replay.
     """
     model = factory_model(factory) if factory else None
-    prepared = {workload: _guarded(Plan, workload, model) for workload in dict.fromkeys(workloads)}
+    prepared = {workload: guarded(Plan, workload, model) for workload in dict.fromkeys(workloads)}
     results: dict[Workload, Estimate | CumulusError] = {}
     plans: dict[Workload, Plan] = {}
     for workload, plan in prepared.items():
@@ -66,12 +66,11 @@ def estimate_all(
         if isinstance(item, CumulusError):
             results[workload] = item
         else:
-            result = finish(plan, item, correction)
-            results[workload] = repeats.from_profiles(history.profiles_of(plan), result) or result
+            results[workload] = history.estimate(plan, finish(plan, item, correction))
     return [results[workload] for workload in workloads]
 
 
-def _guarded(compute: Callable[..., _Result], subject: Workload | Plan, *more: Any) -> _Result | CumulusError:
+def guarded(compute: Callable[..., _Result], subject: Workload | Plan, *more: Any) -> _Result | CumulusError:
     """A config can hold anything, and one odd value must not cost a table its other rows."""
     try:
         return compute(subject, *more)
@@ -88,7 +87,7 @@ def footprints(plans: Sequence[Plan], *, trace: bool = False, quick: bool = Fals
     results: dict[Plan, Footprint | CumulusError | None] = _swept(plans) if quick and not trace else {}
     for plan in plans:
         if not trace and plan not in results:
-            results[plan] = _guarded(_by_formula, plan)
+            results[plan] = guarded(_by_formula, plan)
     if untraced := [plan for plan in plans if results.get(plan) is None]:
         from cumulus_predictor.trace import timelines
 
@@ -108,11 +107,11 @@ def _swept(plans: Sequence[Plan]) -> dict[Plan, Footprint | CumulusError | None]
     groups: dict[Hashable, list[Plan]] = {}
     for plan in plans:
         if not plan.model.is_factory:
-            groups.setdefault(_guarded(family_of, plan), []).append(plan)
+            groups.setdefault(guarded(family_of, plan), []).append(plan)
     results: dict[Plan, Footprint | CumulusError | None] = {}
     for key, group in groups.items():
-        if _guarded(formula.knows, group[0]) is True:
-            sweep = _guarded(sweep_for, group[0], key)
+        if guarded(formula.knows, group[0]) is True:
+            sweep = guarded(sweep_for, group[0], key)
             found = sweep.footprints(group) if isinstance(sweep, Sweep) else [sweep] * len(group)
             results.update(zip(group, found, strict=True))
     return results

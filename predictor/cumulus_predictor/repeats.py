@@ -10,11 +10,16 @@ from cumulus.profiles.profile import Profile
 from cumulus.storage.home import Home
 from cumulus.units import GIB, MIB
 from cumulus_predictor.catalogue.gpus import find_gpu
+from cumulus_predictor.catalogue.models import is_at_hand
+from cumulus_predictor.correction.evidence import CHOICES, SIZES, guessed, least_bytes
+from cumulus_predictor.kinds.model import Model
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan import Plan
-from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, Estimate
+from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, MOST_RUNS_NAMED, Estimate
 
 _LARGEST_GPU = 2048 * GIB
+SMALLEST_PEAK = MIB
+"""Of reserved or device bytes: one segment of the allocator is larger, and so is any context."""
 _USUAL_CONTEXT = 600 * MIB
 _NEWEST_PROFILES = 64
 _NEWEST_CANDIDATES = 500
@@ -44,15 +49,40 @@ def was_measured(fingerprint: str, home: Home) -> bool:
 
 def is_plausible(profile: Profile) -> bool:
     """Whether the figures could have come from a GPU."""
-    figures = [size for size in (profile.allocated_bytes, profile.reserved_bytes) if size is not None]
+    counters = [size for size in (profile.allocated_bytes, profile.reserved_bytes) if size is not None]
     others = [size for size in (profile.device_bytes, profile.limit_bytes, profile.gpu_total_bytes) if size is not None]
-    if not all(isinstance(size, int) and 0 <= size <= _LARGEST_GPU for size in figures + others):
+    if not all(isinstance(size, int) and 0 <= size <= _LARGEST_GPU for size in counters + others):
+        return False
+    held = (profile.reserved_bytes, profile.device_bytes)
+    if _is_finished(profile) and any(0 < (size or 0) < SMALLEST_PEAK for size in held):
         return False
     gpu = find_gpu(str(profile.gpu_name))
     # A name may fit several sizes of one card, of which the largest has twice the memory.
     total = profile.gpu_total_bytes or (2 * gpu.memory_bytes if gpu else _LARGEST_GPU)
-    largest = max([*figures, profile.device_bytes or 0])
-    return figures == sorted(figures) and largest <= total and (largest > 0 or profile.oom)
+    largest = max([*counters, profile.device_bytes or 0])
+    return counters == sorted(counters) and largest <= total and (largest > 0 or profile.oom)
+
+
+def figures(profile: Profile) -> list[int]:
+    return [size for size in (profile.allocated_bytes, profile.reserved_bytes, profile.device_bytes) if size]
+
+
+def is_below(profile: Profile, least: int) -> bool:
+    """Whether it claims to have finished with less than that. NVML's figure counts only alone, being a sample."""
+    return _is_finished(profile) and any(size < least for size in figures(profile)[:1])
+
+
+def plan_of(profile: Profile, model: Model | None = None, *, offline: bool = False) -> Plan | None:
+    """What it ran, with the GPU and the releases that it recorded. None if that is not a usable workload."""
+    if not isinstance(profile.workload, dict):
+        return None
+    versions = profile.versions if isinstance(profile.versions, dict) else {}
+    recorded = {f"{library}_version": versions.get(library) for library in ("torch", "transformers")}
+    try:
+        workload = Workload.from_dict({"gpu": profile.gpu_name, **recorded, **profile.workload})
+        return Plan(workload, model) if model or not offline or is_at_hand(workload) else None
+    except (CumulusError, ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError):
+        return None  # A config can hold anything, and one odd profile must not stop every estimate.
 
 
 def from_profiles(profiles: Sequence[Profile], prior: Estimate | None) -> Estimate | None:
@@ -67,7 +97,13 @@ def from_profiles(profiles: Sequence[Profile], prior: Estimate | None) -> Estima
             result = _raised(result, profile, growth)
             if profile.oom and not settled:
                 result = _beyond_limit(result, profile)
-    return result if profiles else None
+    if not profiles or result is None:
+        return None
+    return result if result is prior else replace(result, learned_from=newest_ids(profiles))
+
+
+def newest_ids(profiles: Sequence[Profile]) -> tuple[str, ...]:
+    return tuple(profile.id for profile in profiles[-MOST_RUNS_NAMED:])
 
 
 def _is_finished(profile: Profile) -> bool:
@@ -159,11 +195,24 @@ class MeasuredJobs:
         self._history = History((home or Home.locate()).history)
         self._by_model: dict[str, dict[object, list[Profile]]] = {}
 
-    def profiles_of(self, plan: Plan) -> list[Profile]:
-        """The profiles whose workload, with its gaps filled, is the plan's."""
-        wanted = plan.workload
-        spellings = dict.fromkeys([plan.model.name, wanted.model] if wanted.model else [])
-        candidates = [profile for name in spellings for profile in self._by_batch_size(name).get(wanted.batch_size, [])]
+    def estimate(self, plan: Plan, prior: Estimate) -> Estimate:
+        """From the runs of the plan itself, or else `prior`."""
+        least = least_bytes(plan, prior.breakdown)
+        runs = [profile for profile in self._runs_of(plan) if is_plausible(profile) and not is_below(profile, least)]
+        result = from_profiles(runs, prior) or prior
+        if not guessed(plan, SIZES):
+            return result
+        # Nobody knows that those runs were as large as this one will be.
+        return replace(result, assumed=prior.assumed) if result.required_bytes > prior.required_bytes else prior
+
+    def of_model(self, plan: Plan) -> list[Profile]:
+        """The profiles that name the plan's model, in no order."""
+        groups = (group for name in _spellings(plan) for group in self._by_batch_size(name).values())
+        return [profile for group in groups for profile in group]
+
+    def _runs_of(self, plan: Plan) -> list[Profile]:
+        size = plan.workload.batch_size
+        candidates = [profile for name in _spellings(plan) for profile in self._by_batch_size(name).get(size, [])]
         return [profile for profile in candidates[-_NEWEST_CANDIDATES:] if _is_run_of(plan, profile)]
 
     def _by_batch_size(self, model: str) -> dict[object, list[Profile]]:
@@ -176,13 +225,21 @@ class MeasuredJobs:
         return self._by_model[model]
 
 
+def _spellings(plan: Plan) -> list[str]:
+    return list(dict.fromkeys([plan.model.name, plan.workload.model] if plan.workload.model else []))
+
+
 def _is_run_of(plan: Plan, profile: Profile) -> bool:
+    """Whether its workload, with the gaps filled, is the plan's. A guess is no match for what the plan states."""
     wanted = plan.workload
     if wanted.gpu and find_gpu(wanted.gpu) != find_gpu(str(profile.gpu_name)):
         return False
     try:
-        other = vars(Plan(Workload.from_dict(profile.workload or {}), plan.model).workload)
+        ran = Plan(Workload.from_dict(profile.workload or {}), plan.model)
     except CumulusError:
         return False
+    if not plan.assumed.keys() >= set(guessed(ran, (*SIZES, *CHOICES))):
+        return False
+    other = vars(ran.workload)
     ignored = {"model", "gpu", *(name for name in _CIRCUMSTANCES if getattr(wanted, name) is None)}
     return all(value == other[name] for name, value in vars(wanted).items() if name not in ignored)

@@ -9,6 +9,8 @@ CONTEXT = "CUDA context"
 PAGED = "paged optimizer state"
 LEARNED = "learned correction"
 
+MOST_RUNS_NAMED = 20
+
 Verdict = Literal["fits", "tight", "too small"]
 
 
@@ -34,6 +36,8 @@ class Estimate:
     assumed: Mapping[str, Any] = field(default_factory=dict)
     """The workload's fields that were left open, and the values taken for them."""
     notes: tuple[str, ...] = ()
+    learned_from: tuple[str, ...] = ()
+    """The ids of the history's profiles that moved it, up to the newest 20."""
 
     def verdict(self, memory_bytes: int) -> Verdict:
         """A tight GPU runs the job if the job has all of it."""
@@ -43,4 +47,5 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         assumed = {name: list(value) if isinstance(value, tuple) else value for name, value in self.assumed.items()}
-        return {**vars(self), "breakdown": dict(self.breakdown), "assumed": assumed, "notes": list(self.notes)}
+        lists = {"notes": list(self.notes), "learned_from": list(self.learned_from)}
+        return {**vars(self), "breakdown": dict(self.breakdown), "assumed": assumed, **lists}

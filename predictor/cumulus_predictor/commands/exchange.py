@@ -6,10 +6,11 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any
+
+import typer
 
 from cumulus.errors import CumulusError, InputError, NewerFormatError
 from cumulus.profiles.history import FORMAT_VERSION
@@ -17,16 +18,19 @@ from cumulus.profiles.profile import Profile, is_stand_in
 from cumulus.storage.files import check_format, encode_record, replacing
 from cumulus.storage.home import Home
 from cumulus.units import GIB, MIB, parse_size
+from cumulus_predictor.commands.columns import PEAK_COLUMNS, PROFILE_COLUMNS, PROFILE_FIELDS, ignored_beside
+from cumulus_predictor.commands.impossible import too_small
 from cumulus_predictor.commands.tables import Row, Table, write_csv
+from cumulus_predictor.commands.text import counted
 from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
+from cumulus_predictor.correction.evidence import CHOICES, SIZES, guessed
 from cumulus_predictor.kinds.readers import read_count, read_flag
 from cumulus_predictor.kinds.workload import Workload
-from cumulus_predictor.repeats import is_plausible
+from cumulus_predictor.plan import Plan
+from cumulus_predictor.repeats import SMALLEST_PEAK, is_plausible, plan_of
 
 LARGEST_IMPORT_BYTES = 512 * MIB
 
-_PEAKS = {f"peak_{name}": name for name in ("allocated_bytes", "reserved_bytes", "device_bytes")}
-_PROFILE_FIELDS = tuple(item.name for item in fields(Profile))
 _SIGNS_OF_AN_ESTIMATE = ("required_bytes", "minimum_bytes")
 _NO_GPU = re.compile(r"^(cpu|meta|none)$|simulated", re.IGNORECASE)
 _SMALLEST_ALLOCATION = 512
@@ -63,8 +67,8 @@ def _encoded(profile: Profile) -> str:
 def write_table(stream: IO[str], profiles: Sequence[Profile]) -> None:
     """Of the workload's columns, only those that some profile fills."""
     filled = {"model"}.union(*(profile.workload or () for profile in profiles))
-    first = ["id", "recorded_at", "gpu_name", *(name for name in WORKLOAD_COLUMNS if name in filled), *_PEAKS]
-    rest = [name for name in _PROFILE_FIELDS if name not in (*first, *_PEAKS.values(), "workload")]
+    first = ["id", "recorded_at", "gpu_name", *(name for name in WORKLOAD_COLUMNS if name in filled), *PEAK_COLUMNS]
+    rest = [name for name in PROFILE_FIELDS if name not in (*first, *PEAK_COLUMNS.values(), "workload")]
     write_csv(stream, [*first, *rest, "format_version"], map(_flat, profiles))
 
 
@@ -72,7 +76,7 @@ def _flat(profile: Profile) -> dict[str, Any]:
     return {
         **(profile.workload or {}),
         **vars(profile),
-        **{column: getattr(profile, name) for column, name in _PEAKS.items()},
+        **{column: getattr(profile, name) for column, name in PEAK_COLUMNS.items()},
         "recorded_at": datetime.fromtimestamp(profile.recorded_at, timezone.utc).isoformat(),
         "format_version": FORMAT_VERSION,
     }
@@ -80,18 +84,39 @@ def _flat(profile: Profile) -> dict[str, Any]:
 
 def read_file(path: Path) -> tuple[list[Profile], list[str]]:
     """The valid rows, and what is wrong with each of the others."""
-    columns = (*_PROFILE_FIELDS, *_PEAKS, *WORKLOAD_COLUMNS, *_SIGNS_OF_AN_ESTIMATE, "format_version")
+    columns = (*PROFILE_COLUMNS, *WORKLOAD_COLUMNS, *_SIGNS_OF_AN_ESTIMATE)
     table = Table(path, columns, ("gpu", "gpu_name"), LARGEST_IMPORT_BYTES)
-    profiles, problems = [], []
+    profiles: dict[str, Profile] = {}
+    ignored: dict[str, tuple[str, ...]] = {}
+    problems = []
     for row in table:
         try:
-            profiles.append(_profile(row, path))
+            profiles[row.place], ignored[row.place] = _profile(row, path), row.ignored
         except NewerFormatError:
             raise
         except CumulusError as error:
             problems.append(f"{row.place}: {error}")
     warn_of_misspellings(table)
-    return profiles, problems
+    plans = {place: plan for place, profile in profiles.items() if (plan := plan_of(profile, offline=True))}
+    for place, problem in too_small(profiles, plans).items():
+        del profiles[place], plans[place]
+        problems.append(f"{place}: {problem}")
+    _warn_of_guesses(plans, ignored)
+    return list(profiles.values()), problems
+
+
+def _warn_of_guesses(plans: Mapping[str, Plan], ignored: Mapping[str, tuple[str, ...]]) -> None:
+    if lacking := [sizes for plan in plans.values() if (sizes := guessed(plan, SIZES))]:
+        names = " or ".join(dict.fromkeys(name for sizes in lacking for name in sizes))
+        typer.echo(f"Warning: nothing is learned from {counted(len(lacking), 'row')} without {names}.", err=True)
+    assumed: dict[str, None] = {}
+    columns: dict[str, None] = {}
+    for place, plan in plans.items():
+        if ignored[place] and (settings := guessed(plan, (*SIZES, *CHOICES))):
+            assumed |= dict.fromkeys(settings)
+            columns |= dict.fromkeys(ignored[place])
+    if assumed:
+        typer.echo(f"Warning: {ignored_beside(columns, assumed)}", err=True)
 
 
 def _profile(row: Row, path: Path) -> Profile:
@@ -100,15 +125,18 @@ def _profile(row: Row, path: Path) -> Profile:
     workload = _workload(row, values.get("workload"), path)
     if any(name in values for name in _SIGNS_OF_AN_ESTIMATE):
         raise CumulusError("It is an estimate. The history takes only what was measured on a GPU.")
-    values |= {name: values[column] for column, name in _PEAKS.items() if column in values}
+    values |= {name: values[column] for column, name in PEAK_COLUMNS.items() if column in values}
     values.setdefault("gpu_name", workload.get("gpu", ""))
     read = {name: reader(name, values[name]) for name, reader in _READERS.items() if name in values}
     read["workload"] = workload if workload.keys() - {"gpu"} else None
     if "id" not in read:  # From its content, so that importing a file twice adds nothing.
         read["id"] = hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:32]
     profile = Profile(**read)
-    if not (profile.oom or any(read.get(name) for name in _PEAKS.values())):
-        raise CumulusError(f"It has no measurement. Fill in one of {', '.join(_PEAKS)}, or set oom to true.")
+    if not (profile.oom or any(read.get(name) for name in PEAK_COLUMNS.values())):
+        raise CumulusError(f"It has no measurement. Fill in one of {', '.join(PEAK_COLUMNS)}, or set oom to true.")
+    for name in ("reserved_bytes", "device_bytes", "gpu_total_bytes", "limit_bytes"):
+        if 0 < read.get(name, 0) < SMALLEST_PEAK:
+            raise InputError(name, read[name], "is impossible as bytes", f"Add its unit, as in '{read[name]} MiB'.")
     if not is_plausible(profile):
         raise CumulusError("Its figures are impossible: allocated is above reserved, or a peak above the GPU's memory.")
     return profile
@@ -174,7 +202,7 @@ def _shape(name: str, value: object) -> list[int]:
 
 _READERS: dict[str, Callable[[str, object], Any]] = {
     **dict.fromkeys(("id", "fingerprint", "run_id", "peak_phase", "allocator_settings"), _text),
-    **dict.fromkeys((*_PEAKS.values(), "gpu_total_bytes", "limit_bytes"), _size),
+    **dict.fromkeys((*PEAK_COLUMNS.values(), "gpu_total_bytes", "limit_bytes"), _size),
     **dict.fromkeys(("oom", "complete"), read_flag),
     **dict.fromkeys(("attempt", "rank"), _index),
     "gpu_name": _gpu_name,

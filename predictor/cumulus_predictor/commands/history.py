@@ -13,7 +13,7 @@ from cumulus.text.console import JsonFlag, print_json, printable
 from cumulus.units import format_size
 from cumulus_predictor.commands import text
 from cumulus_predictor.commands.train import TrainFlag
-from cumulus_predictor.learning.refitting import refit_in_background
+from cumulus_predictor.learning.refitting import forget, refit_in_background
 
 if TYPE_CHECKING:
     from cumulus.profiles.profile import Profile
@@ -32,12 +32,13 @@ _PROBLEMS_SHOWN = 10
 def history(
     context: typer.Context, model: Model = None, gpu: Gpu = None, limit: Limit = None, json: JsonFlag = False
 ) -> None:
-    """List, export and import the profiles that were measured on real GPUs.
+    """List, export, import and remove the profiles that were measured on real GPUs.
 
     \b
     cumulus history --model llama
     cumulus history export profiles.csv
     cumulus history import profiles.csv
+    cumulus history remove 3fa4c2d1
     """
     if context.invoked_subcommand is None:
         list_profiles(model, gpu, limit, json)
@@ -59,8 +60,7 @@ def list_profiles(model: Model = None, gpu: Gpu = None, limit: Limit = None, jso
         print("No profiles. Jobs on real GPUs add them, and so do `cumulus profile` and `cumulus history import`.")
     else:
         shown = profiles[-(limit or _ROWS_SHOWN) :]
-        header = ("WHEN", "MODEL", "GPU", "BATCH", "ALLOCATED", "RESERVED", "DEVICE", "")
-        text.show(text.columns([header, *map(_cells, shown)], right=range(3, 7)))
+        _show(shown)
         if len(shown) < len(profiles):
             print(f"The newest {len(shown):,} of {len(profiles):,}. --limit shows more.")
 
@@ -121,6 +121,50 @@ def import_profiles(
         print(f"{'; '.join(['Imported ' + text.counted(len(new), 'profile'), *rest])}.")
 
 
+@app.command()
+def remove(
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="As `cumulus history` shows them.", show_default=False)
+    ] = None,
+    model: Model = None,
+    gpu: Gpu = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
+    train: TrainFlag = True,
+    json: JsonFlag = False,
+) -> None:
+    """Remove profiles for good, by id or by model and GPU. What was learned from them is forgotten at once."""
+    if not (ids or model or gpu):
+        raise CumulusError("Nothing to remove. Give ids from `cumulus history`, --model or --gpu.")
+    profiles = _selected(model, gpu)
+    if ids:
+        profiles = list({(found := _with_id(start, profiles)).id: found for start in ids}.values())
+    if not profiles:
+        raise CumulusError("No profile matches, so none was removed. `cumulus history` lists them all.")
+    if not dry_run:
+        forget({profile.id for profile in profiles})
+        if train:
+            refit_in_background(Home.locate())
+    if json:
+        print_json({"removed": 0 if dry_run else len(profiles), "ids": [profile.id for profile in profiles]})
+    else:
+        _show(profiles[-_ROWS_SHOWN:])
+        print(f"{'Would remove' if dry_run else 'Removed'} {text.counted(len(profiles), 'profile')}.")
+
+
+def _with_id(start: str, profiles: list["Profile"]) -> "Profile":
+    found = [profile for profile in profiles if profile.id == start]
+    found = found or [profile for profile in profiles if start and str(profile.id).startswith(start)]
+    if len(found) != 1:
+        problem = f"is the start of {len(found):,} ids" if found else "matches no profile"
+        raise InputError("id", start, problem, "Nothing was removed. `cumulus history --json` has the whole ids.")
+    return found[0]
+
+
+def _show(profiles: list["Profile"]) -> None:
+    header = ("ID", "WHEN", "MODEL", "GPU", "BATCH", "ALLOCATED", "RESERVED", "DEVICE", "")
+    text.show(text.columns([header, *map(_cells, profiles)], right=range(4, 8)))
+
+
 def _selected(model: str | None, gpu: str | None) -> list["Profile"]:
     from cumulus.profiles.history import History
 
@@ -146,6 +190,7 @@ def _model(profile: "Profile") -> str:
 def _cells(profile: "Profile") -> list[object]:
     figures = (profile.allocated_bytes, profile.reserved_bytes, profile.device_bytes)
     return [
+        text.shortened(text.short_id(profile.id)),
         time.strftime("%Y-%m-%d %H:%M", time.localtime(profile.recorded_at)),
         text.shortened(_model(profile)) or "-",
         text.shortened(profile.gpu_name),

@@ -16,6 +16,7 @@ from cumulus.errors import CumulusError, InputError
 from cumulus.text.documents import json_documents, yaml_documents
 from cumulus.text.user_files import read_user_text
 from cumulus.units import MIB
+from cumulus_predictor.commands.columns import USUAL_NAMES
 from cumulus_predictor.kinds.workload import SETTINGS
 
 MOST_ROWS = 1_000_000
@@ -41,6 +42,8 @@ class Row:
     values: dict[str, Any]
     """The cells that are filled, by their column's proper name."""
     problem: str | None = None
+    ignored: tuple[str, ...] = ()
+    """The other columns in which it has something, as they are written."""
 
 
 class Table:
@@ -48,7 +51,9 @@ class Table:
 
     def __init__(self, path: Path, columns: Iterable[str], essential: Collection[str], limit_bytes: int) -> None:
         self.path, self._essential = path, essential
-        self._columns = {_key(name): name for name in columns}
+        self._proper = {_key(name): name for name in columns}
+        usual = {_key(other): name for name in self._proper.values() for other in USUAL_NAMES.get(name, "").split()}
+        self._columns = usual | self._proper
         self._names: dict[str, str | None] = {}
         if path.suffix.lower() in _SPREADSHEETS:
             raise InputError("file", str(path), "is a workbook", "Save it as CSV.")
@@ -68,7 +73,7 @@ class Table:
 
     def misspellings(self) -> dict[str, str]:
         """After reading: each ignored column that resembles one which the table lacks."""
-        absent = {key: name for key, name in self._columns.items() if name not in self._names.values()}
+        absent = {key: name for key, name in self._proper.items() if name not in self._names.values()}
         ignored = [written for written, name in self._names.items() if name is None][:MOST_COLUMNS]
         nearest = {written: difflib.get_close_matches(_key(written[:100]), absent, 1, 0.8) for written in ignored}
         return {written: absent[keys[0]] for written, keys in nearest.items() if keys}
@@ -78,6 +83,13 @@ class Table:
             self._names[written] = self._columns.get(_key(written))
         return self._names[written]
 
+    def _named(self, header: list[str]) -> list[str | None]:
+        """Beside a column's proper name, another name for it is ignored."""
+        keys = [_key(written) for written in header]
+        proper = {self._proper.get(key) for key in keys}
+        names = zip(keys, map(self._name, header), strict=True)
+        return [None if name in proper and key not in self._proper else name for key, name in names]
+
     def _entries(self, documents: Iterable[Any]) -> Iterator[Row]:
         entries = (entry for document in documents for entry in self._listed(document))
         for number, entry in enumerate(entries, start=1):
@@ -85,9 +97,11 @@ class Table:
             if not isinstance(entry, dict):
                 yield Row(place, {}, "It is not a set of `name: value` pairs.")
                 continue
-            cells = [(name, value) for key, value in entry.items() if (name := self._name(str(key)))]
-            twice = _repeated([name for name, _ in cells])
-            yield Row(place, _filled(cells), twice and f"It gives {twice} twice. Keep one.")
+            names = self._named(header := list(map(str, entry)))
+            twice = _repeated([name for name in names if name])
+            yield _row(
+                place, zip(header, names, entry.values(), strict=True), twice and f"It gives {twice} twice. Keep one."
+            )
 
     def _listed(self, document: Any) -> list[Any]:
         """A list may stand alone, or under one name such as `workloads`."""
@@ -103,11 +117,12 @@ class Table:
         delimiter = _delimiter(lines[start : start + _SAMPLED_LINES], candidates)
         records = self._records(lines, start, delimiter)
         _, header = next(records)
-        names = [self._name(cell) for cell in header]
+        names = self._named(header)
         if not any(name in self._essential for name in names):
             raise self._no_header()
         if twice := _repeated([name for name in names if name]):
-            raise InputError("column", twice, f"is in {self.path} twice", "Keep one.")
+            spellings = " and ".join(repr(cell) for cell, name in zip(header, names, strict=True) if name == twice)
+            raise InputError("column", twice, f"is in {self.path} twice", f"Keep one of {spellings}.")
         for number, cells in records:
             if not any(map(str.strip, cells)) or cells == header or cells[0].startswith("# "):
                 continue
@@ -117,8 +132,7 @@ class Table:
                 problem = f"It has {len(cells)} cells, and the header has {len(header)}. {fix}"
             elif len(cells) < len(header) and any(names[len(cells) :]):
                 problem = f"It has {len(cells)} cells, and the header has {len(header)}. Add the empty ones."
-            values = _filled((name, _from_cell(cell)) for name, cell in zip(names, cells, strict=False) if name)
-            yield Row(f"line {number}", values, problem)
+            yield _row(f"line {number}", zip(header, names, map(_from_cell, cells), strict=False), problem)
 
     def _header(self, lines: list[str]) -> tuple[int, list[str]]:
         """The line that names the most known columns, since a title may come first, and the marks that may part it."""
@@ -154,6 +168,17 @@ class Table:
             raise CumulusError(
                 f"{self.path}, line {first + 1}, is not valid CSV ({error}). Check its quotes."
             ) from None
+
+
+def _row(place: str, cells: Iterable[tuple[str, str | None, Any]], problem: str | None) -> Row:
+    """From each cell's column as it is written, that column's proper name if it has one, and the value."""
+    known, others = [], []
+    for written, name, value in cells:
+        if name:
+            known.append((name, value))
+        elif written.strip():
+            others.append((written.strip(), value))
+    return Row(place, _filled(known), problem, tuple(_filled(others)))
 
 
 def _delimiter(lines: list[str], candidates: list[str]) -> str:

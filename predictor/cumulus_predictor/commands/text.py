@@ -1,5 +1,6 @@
 """Text for a terminal. It is laid out here because importing rich takes longer than an estimate."""
 
+import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 
@@ -14,6 +15,11 @@ _LONGEST_NAME = 48
 def shortened(name: str) -> str:
     """The end of a path says more than its start."""
     return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+
+
+def short_id(profile_id: str) -> str:
+    """A generated id is known by its start. One that somebody chose may differ from others only at its end."""
+    return profile_id[:8] if re.fullmatch("[0-9a-f]{32}", str(profile_id)) else str(profile_id)
 
 
 def columns(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: int = 0) -> list[str]:

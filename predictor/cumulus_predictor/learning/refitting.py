@@ -1,6 +1,7 @@
 """Decides when the site's model is refitted. Nothing heavy is imported until it is."""
 
 import os
+from collections.abc import Collection
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,17 @@ def refit_in_background(home: Home) -> None:
 def refit_now() -> "Refit":
     with _lock(home := Home.locate().create()):
         return _refit(home)
+
+
+def forget(ids: Collection[str]) -> None:
+    """Remove these profiles. The site's model goes first, and the next refit is due at once."""
+    from cumulus_predictor.correction.trees import check_replaceable, site_model_path
+
+    with _lock(home := Home.locate()):
+        check_replaceable()
+        site_model_path(home).unlink(missing_ok=True)
+        (home.predictor / "refit.json").unlink(missing_ok=True)
+        History(home.history).remove(ids)
 
 
 def _lock(home: Home) -> ProcessLock:

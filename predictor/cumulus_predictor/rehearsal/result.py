@@ -37,6 +37,7 @@ class Rehearsal(Estimate):
 
 def restored(*, notes: list[str], lines: list[dict[str, Any]], **others: Any) -> Rehearsal:
     """The inverse of `to_dict`."""
+    others["learned_from"] = tuple(others.get("learned_from", ()))
     return Rehearsal(notes=tuple(notes), lines=tuple(map(_line, lines)), **others)
 
 

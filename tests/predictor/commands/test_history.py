@@ -17,6 +17,7 @@ from cumulus_predictor.kinds.workload import Workload
 from waiting import until
 
 HEADER = "model,gpu,batch_size,peak_allocated_bytes,peak_reserved_bytes,oom\n"
+SIZED = "model,gpu,batch,seq_len,lora_r,peak_device_bytes\n"
 ROW = "gpt2,T4,4,1073741824,2147483648,false\n"
 FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", "\uff1d1", "'=1", "'quoted", "2.10", "12e345", "a;=1", 'b",=1', "c\n=1"]
 
@@ -71,7 +72,7 @@ def test_no_exported_cell_is_a_formula_or_loses_digits(cumulus, text):
 
 
 def test_an_export_is_a_table_of_workloads(cumulus):
-    History().add([profile(workload={"model": "small", "batch_size": 4})])
+    History().add([profile(workload={"model": "small", "batch_size": 4, "sequence_length": 64})])
     cumulus("history export out.csv")
     assert cumulus("predict --json --from out.csv").json[0]["method"] == "history"
 
@@ -133,10 +134,57 @@ def test_one_invalid_row_stops_the_whole_import(cumulus, row, message):
     Path("in.csv").write_text(f"{HEADER}{ROW}{row}\n")
     result = cumulus("history import --no-train in.csv")
     assert (result.status, History().profiles()) == (2, [])
-    assert result.err.startswith("line 3: ")
+    assert "\nline 3: " in result.err
     assert message in result.err
     counts = cumulus("history import --no-train --skip-invalid --json in.csv").json
     assert counts == {"imported": 1, "already_known": 0, "invalid": 1}
+
+
+def test_the_usual_names_of_columns_are_understood(cumulus):
+    Path("in.csv").write_text(f"{SIZED}gpt2,T4,4,256,8,3 GiB\n")
+    assert cumulus("history import --no-train in.csv").err == ""
+    (found,) = History().profiles()
+    assert found.workload == {"model": "gpt2", "gpu": "T4", "batch_size": 4, "sequence_length": 256, "lora_rank": 8}
+
+
+def test_an_import_says_what_it_cannot_learn_from_and_which_columns_it_ignored(cumulus):
+    Path("in.csv").write_text("model,gpu,batch_size,toks,peak_device_bytes\ngpt2,T4,4,256,3 GiB\n")
+    warnings = cumulus("history import --no-train in.csv").err
+    assert "nothing is learned from 1 row without sequence_length" in warnings
+    assert "ignored: 'toks'" in warnings
+
+
+@pytest.mark.parametrize(
+    ("figure", "message"), [("71234", "'71234 MiB'"), ("72943616", "at least"), ("9 GiB", "at least")]
+)
+def test_a_figure_below_what_the_workload_must_hold_is_refused(cumulus, figure, message):
+    Path("in.csv").write_text(f"{SIZED}llama-3.1-8b,a100-80gb,4,2048,16,{figure}\n")
+    result = cumulus("history import --no-train in.csv")
+    assert (result.status, History().profiles()) == (2, [])
+    assert message in result.err
+
+
+def test_profiles_are_removed_by_id_or_by_model_and_can_be_added_again(cumulus):
+    first, second, third = profile(), profile(workload={"model": "bert"}), profile(id="own-name")
+    History().add([replace(first, complete=False), second, first, third])
+    assert first.id[:8] in cumulus("history").out
+    assert "Would remove 2 profiles" in cumulus("history remove --model gpt2 --dry-run").out
+    assert cumulus("history remove --no-train --json", first.id[:8]).json == {"removed": 1, "ids": [first.id]}
+    assert History().profiles() == [second, third]
+    assert "Removed 1 profile" in cumulus("history remove --no-train --model bert").out
+    History().add([first])
+    assert History().profiles() == [third, first]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("", "Nothing to remove"), ("run", "start of 2 ids"), ("run-1 other", "matches no"), ("--gpu h100", "No profile")],
+)
+def test_a_removal_that_is_not_clear_removes_nothing(cumulus, words, message):
+    History().add([profile(id="run-1"), profile(id="run-2")])
+    result = cumulus(f"history remove --no-train {words}")
+    assert (result.status, len(History().profiles())) == (2, 2)
+    assert message in result.err
 
 
 def test_a_bare_out_of_memory_record_raises_the_bound_above_its_gpu(cumulus):

@@ -152,6 +152,32 @@ def test_a_misspelt_column_gets_a_warning(cumulus):
     assert result.err == "Warning: column 'sequence_lenght' is ignored. Did you mean 'sequence_length'?\n"
 
 
+def test_the_usual_names_of_columns_give_the_same_answer(cumulus):
+    tables = (
+        "model,batch_size,sequence_length\nsmall,8,512\n",
+        "Model Name,batch,seq_len\nsmall,8,512\n",
+        "model,batch,batch_size,max_seq_length\nsmall,64,8,512\n",
+        '[{"model": "small", "per_device_train_batch_size": 8, "cutoff_len": 512}]',
+    )
+    answers = [cumulus("predict --json --from", saved("jobs.txt", table)).json[0] for table in tables]
+    assert len({answer["required_bytes"] for answer in answers}) == 1
+
+
+def test_two_usual_names_for_one_column_are_refused(cumulus):
+    result = cumulus("predict --from", saved("jobs.csv", "model,seq_len,max_length\nsmall,8,512\n"))
+    assert "Keep one of 'seq_len' and 'max_length'" in result.err
+
+
+def test_an_unknown_column_is_reported_only_beside_an_assumed_setting(cumulus):
+    header = "model,batch_size,sequence_length,precision,optimizer,attention,toks\n"
+    table = saved("jobs.csv", f"{header}small,8,,32,sgd,sdpa,512\nsmall,8,64,32,sgd,sdpa,512\n")
+    result = cumulus("predict --json --from", table)
+    (note,), none = (answer["notes"] for answer in result.json)
+    assert note.startswith("sequence_length had to be assumed, while these columns were ignored: 'toks'.")
+    assert (none, result.err) == ([], f"Warning: {note}\n")
+    assert f"Row 1: {note}" in cumulus("predict --from", table).out
+
+
 def test_a_name_cannot_control_the_terminal(cumulus):
     shown = cumulus("predict --from", saved("odd.csv", "model\nsmall\nx\x1b]0;title\x07\n")).out
     assert "title" in shown
