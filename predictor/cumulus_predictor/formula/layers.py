@@ -2,7 +2,7 @@
 
 from cumulus_predictor.formula import ops
 from cumulus_predictor.formula.ops import FP32
-from cumulus_predictor.formula.tape import Tape, Tensor
+from cumulus_predictor.formula.tape import PASS, Tape, Tensor
 from cumulus_predictor.kinds.packing import Packing
 
 FUSED_ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "mish")
@@ -99,6 +99,8 @@ def rms_norm(x: Tensor, style: str = "rms", heads: int = 1) -> Tensor:
     The styles differ in where they cast: `rms` is Llama's, and `gemma` and `t5` those models' own.
     """
     weight = x.tape.parameter(1, x.width // heads)
+    if x.tape.plan.workload.liger:  # Its kernel saves only the input, and writes that one's gradient over the output's.
+        return x.tape.record(x.like(), (x, weight), (x, Tensor(x.tape, x.rows * heads, 1, FP32)), rule=PASS)
     itemsize, wide = x.itemsize, max(FP32, x.itemsize)
     if style == "t5":
         root = ops.reduce(ops.power(ops.cast(x, wide)), x.rows * heads)
@@ -135,6 +137,8 @@ def rotate(x: Tensor, table: Tensor, fraction: float = 1.0) -> Tensor:
     if fraction < 1:
         turned = int(x.width * fraction)
         return ops.concatenate(rotate(ops.part(x, x.rows, turned), table), ops.part(x, x.rows, x.width - turned))
+    if x.tape.plan.workload.liger and x.itemsize >= table.itemsize:  # Its kernel works in place.
+        return x
     straight = ops.multiply(x, table)
     first, second = ops.part(x, x.rows, x.width // 2), ops.part(x, x.rows, x.width // 2)
     return ops.add(straight, ops.multiply(ops.concatenate(ops.scale(second), first), table))

@@ -1,6 +1,6 @@
 """PyTorch's operations on CUDA: what each one makes, saves for the backward pass, and needs during it."""
 
-from cumulus_predictor.formula.tape import PASS, PRODUCT, SLICE, Tensor
+from cumulus_predictor.formula.tape import OVERWRITE, PASS, PRODUCT, SLICE, Tensor
 
 FP32 = 4
 INDEX = 8
@@ -15,7 +15,7 @@ def lowered(x: Tensor) -> Tensor:
     tape = x.tape
     if not tape.autocast or x.itemsize != FP32:
         return x
-    if x.node and x.node.unit is not None:
+    if x.node and x.node.unit is not None and tape.plan.caches_casts:
         if x not in tape.cast_weights:
             tape.cast_weights[x] = cast(x, tape.autocast)
         return tape.cast_weights[x]
@@ -150,6 +150,11 @@ def normalize(x: Tensor, *weights: Tensor, statistics: int) -> Tensor:
     x = raised(x)
     output = x.like()
     return x.tape.record(output, (x, *weights), (x, Tensor(x.tape, statistics, 1, FP32)))
+
+
+def fused_gate(gate: Tensor, up: Tensor) -> Tensor:
+    """Liger's `activation(gate) * up`."""
+    return gate.tape.record(gate.like(), (gate, up), (gate, up), rule=OVERWRITE)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, rows: int) -> Tensor:

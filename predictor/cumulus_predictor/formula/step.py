@@ -32,6 +32,8 @@ def run_steps(plan: Plan, forward: Forward) -> Timeline:
             if micro_batch == 0 and plan.frees_gradients == "forward":
                 tape.free_gradients()
             timeline.begin("forward")
+            if plan.sharded:  # The rank's own timeline decides what becomes of each micro-batch's gradients.
+                tape.free_gradients()
             if first:
                 timeline.allocate(plan.workspace_bytes, WORKSPACE)
             tape.restart()

@@ -25,6 +25,8 @@ PRODUCT = 2
 """As in a product: each is computed at the output's size and type, and then reduced or cast to fit."""
 SLICE = 3
 """As in a concatenation: each gets a view."""
+OVERWRITE = 4
+"""As in Liger's kernels: the gradients take the place of what was saved."""
 
 
 class Tensor:
@@ -300,6 +302,8 @@ class Tape:
             node.saved = None
             return
         self.kind = node.kind
+        if node.rule == OVERWRITE:
+            node.saved = None
         results = [self._gradient(node, source, incoming) for source in node.inputs]
         if node.scratch:
             self.timeline.pulse(node.kind, *node.scratch)

@@ -1,5 +1,6 @@
 """Freezes, quantises and adapts a model as the plan says."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -36,7 +37,22 @@ def prepare(model: nn.Module, plan: Plan, *, quantize: bool = True) -> list[str]
                 parameter.data = parameter.data.float()
     if targets:
         _add_adapters(model, plan, targets)
-    return notes
+    return notes + _train_copies(model, plan)
+
+
+def _train_copies(model: nn.Module, plan: Plan) -> list[str]:
+    """PEFT trains a copy of each module to save, and keeps the frozen original beside it."""
+    originals, unmatched = nn.ParameterList(), []
+    for wanted in plan.modules_to_save:
+        found = {name: module for name, module in model.named_modules() if name.endswith(wanted)}
+        for name, module in found.items():
+            originals.extend(module.parameters())
+            model.set_submodule(name, deepcopy(module).requires_grad_(plan.training))
+        if not found:
+            unmatched.append(f"No module is named {wanted!r}, so modules_to_save adds nothing for it.")
+    if originals:
+        model.add_module("unsaved_originals", originals)
+    return unmatched
 
 
 def stored_bytes(name: str, weight: torch.Tensor, plan: Plan) -> int:
@@ -60,7 +76,7 @@ def _add_adapters(model: nn.Module, plan: Plan, targets: list[str]) -> None:
     inject_adapter_in_model(config, model)
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
-            parameter.data = parameter.data.to(DTYPES[plan.workload.adapter_dtype or "fp32"])
+            parameter.data = parameter.data.to(DTYPES[plan.adapter_dtype])
             parameter.requires_grad_(plan.training)
     for parameter in trained:
         parameter.requires_grad_(True)
@@ -96,7 +112,7 @@ class _QuantizedLinear(nn.Module):
         self.weight = nn.Buffer(torch.empty(values, dtype=torch.int8))
         self.scales = nn.Buffer(torch.empty(scales, dtype=torch.uint8))
         self.bias = layer.bias
-        self.adapter_dtype = DTYPES[plan.workload.adapter_dtype or "fp32"]
+        self.adapter_dtype = DTYPES[plan.adapter_dtype]
         self.adapter = None
         if adapted:
             self.adapter = nn.Sequential(

@@ -66,9 +66,11 @@ def phases(job: ModelJob, plan: Plan) -> Iterator[str]:
     outputs: object = None
     for micro_batches in plan.micro_batches:
         for micro_batch in range(micro_batches):
-            if micro_batch == 0 and frees_gradients == "forward":
+            if micro_batch == 0 and frees_gradients == "forward" and not plan.sharded:
                 job.free_gradients()
             yield "forward"
+            if plan.sharded:  # The rank's own timeline decides what becomes of each micro-batch's gradients.
+                job.free_gradients()
             with torch.set_grad_enabled(plan.training):
                 loss, outputs = job.forward()
             if plan.drops_outputs:

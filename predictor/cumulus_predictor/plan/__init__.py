@@ -10,7 +10,7 @@ from cumulus_predictor.kinds.readers import DTYPE_BYTES
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan.checks import check
 from cumulus_predictor.plan.defaults import usual_values
-from cumulus_predictor.plan.habits import habits_of
+from cumulus_predictor.plan.habits import habits_of, likely_trainer
 from cumulus_predictor.plan.notes import caveats, rehearsal_command
 from cumulus_predictor.plan.quantization import packing_of
 from cumulus_predictor.plan.serving import STEP_TOKENS, server_of
@@ -43,15 +43,19 @@ class Plan:
 
         self.training = workload.mode == "training"
         self.head = workload.head or "none"
-        self.loss = workload.loss
+        self.loss = "fused" if workload.liger and workload.loss == "standard" else workload.loss
         self.attention = workload.attention
-        self.batch_size = workload.batch_size or 1
+        self.compares_pairs = self.training and workload.objective == "dpo"
+        self.runs_reference = self.compares_pairs and workload.reference_model != "cached"
+        self.has_reference_model = self.runs_reference and not workload.lora_rank
+        """With LoRA the reference is the model itself, with its adapters switched off."""
+        self.batch_size = (workload.batch_size or 1) * (2 if self.compares_pairs else 1)
         self.sequence_length = workload.sequence_length or 1
         self.server = server_of(workload, self.model) if workload.mode == "serving" else None
         if self.server:  # The batch is one step's tokens. The requests are in the server's cache.
             self.attention, self.sequence_length = "flash", min(self.sequence_length, STEP_TOKENS)
             self.batch_size = -(-STEP_TOKENS // self.sequence_length)
-        self.is_scalable = not self.server
+        self.is_scalable = not self.server and self.loss not in ("fused", "tiled")
         """Whether each tensor's size is a power of the batch size, so that one run of the formula serves them all."""
         self.decoder_length = workload.decoder_length or self.sequence_length
         self.image_shape = workload.image_shape or (0, 0)
@@ -64,7 +68,7 @@ class Plan:
         )
         """The phase before which the last step's gradients go."""
         self.sharded = workload.sharding not in (None, "none", "ddp")
-        self.shards_weights = workload.sharding in ("fsdp", "zero3")
+        self.shards_weights = workload.sharding in ("fsdp", "fsdp2", "zero3")
         self.upcasts = bool(workload.kbit_upcast) and not self.shards_weights
         """Sharding flattens a block into one tensor of one type, so trainers skip the k-bit preparation there."""
         self.packs_experts = bool(self.packing) and (
@@ -72,6 +76,7 @@ class Plan:
         )
         self.lora_rank = workload.lora_rank or 0
         self.lora_dropout = bool(workload.lora_dropout)
+        self.modules_to_save = (workload.modules_to_save or ()) if self.lora_rank else ()
         targets = workload.lora_targets if self.lora_rank else None
         self.targets = Targets(targets or (), assumed="lora_targets" in self.assumed)
 
@@ -84,11 +89,19 @@ class Plan:
         self.loads_in_fp16 = weights == "fp16"
         self.weight_size = DTYPE_BYTES[self.weights_dtype]
         self.autocast_size = DTYPE_BYTES.get(autocast, 0)
-        self.adapter_size = DTYPE_BYTES[workload.adapter_dtype or "fp32"]
+        is_upcast = self.habits.upcasts_shards and self.transformers >= (4, 41)  # From Accelerate 0.30.
+        self.is_fsdp = workload.sharding in ("fsdp", "fsdp2")
+        self.has_fp32_shards = self.is_fsdp and autocast != "none" and (self.narrowed or is_upcast)
+        """Of the trained weights, whatever type they were loaded in."""
+        casts_adapters = self.has_fp32_shards or (self.sharded and not self.is_fsdp and autocast != "none")
+        self.adapter_dtype = autocast if casts_adapters else workload.adapter_dtype or "fp32"
+        self.adapter_size = DTYPE_BYTES[self.adapter_dtype]
 
         self.workspace_bytes = self.gpu.workspace_bytes
         self.groups_keys = self.transformers >= (4, 54) and self.gpu.capability >= (8, 0)
         """Whether SDPA gets grouped keys as they are. Older cards have no kernel for that, so they must be repeated."""
+        self.caches_casts = self.habits.caches_casts or self.torch < (2, 10)
+        """Beside an older torch, Lightning may be too old to turn that cache off."""
         self.cache_copies = self.transformers >= (4, 56)
         self.reentrant = self.transformers < (5, 0) and self.model.follows_transformers
         self.quantized_saves_input = self.torch < (2, 3)
@@ -111,9 +124,13 @@ class Plan:
             notes.append(
                 "Transformers 5 does not quantise a mixture's experts. Set transformers_version if yours is 4."
             )
-        mixed = self.autocast_size and not self.narrowed and self.weight_size == 2
-        if mixed and workload.sharding == "fsdp" and self.training and not self.lora_rank:
-            notes.append("Accelerate keeps fp32 shards in mixed precision. If you use it, set weights_dtype to fp32.")
+        depends = workload.gradient_accumulation > 1 or (self.autocast_size and not self.narrowed)
+        if depends and self.is_fsdp and self.training and not (self.lora_rank or workload.trainer):
+            notes.append(
+                f"Under FSDP the trainer matters, and it is taken to be {likely_trainer(workload, model)}. Unlike a "
+                "plain loop, transformers and Lightning keep whole gradients while they accumulate, and transformers "
+                "casts the shards up to fp32."
+            )
         if workload.weights_dtype == "fp32" and self.autocast_size and not model.is_factory:
             notes.append("The weights are counted in fp32. If the job loads them in 16 bits, set weights_dtype.")
         return notes + self._packing_notes + caveats(workload, model) + model.notes(workload)

@@ -8,6 +8,7 @@ from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan.notes import rehearsal_command
 
 _MOST_LAYERS = 1024
+_CAN_OFFLOAD = {"optimizer": ("zero1", "zero2", "zero3"), "parameters": ("fsdp", "fsdp2", "zero3")}
 
 
 def check(workload: Workload, model: Model) -> None:
@@ -19,6 +20,18 @@ def check(workload: Workload, model: Model) -> None:
     if workload.objective == "grpo":
         problem = "generates text as it trains, so only a rehearsal can size it"
         raise InputError("objective", "grpo", problem, f"Run {rehearsal_command(workload)}.")
+    for name, usual in (("objective", "sft"), ("liger", False)):
+        if getattr(workload, name) != usual and workload.head != "causal-lm":
+            problem = f"is modelled only for causal language models, which {model.name} is not"
+            raise InputError(name, getattr(workload, name), problem, f"Run {rehearsal_command(workload)}.")
+    if workload.loss in ("fused", "tiled") and workload.head != "causal-lm":
+        raise InputError("loss", workload.loss, "is for causal language models", "Set loss to standard.")
+    if workload.images and not (workload.head == "causal-lm" and model.config.get("vision_config")):
+        problem = f"are for a vision-language model, which {model.name} is not"
+        raise InputError("images", workload.images, problem, "Leave them out.")
+    if workload.offload != "none" and workload.sharding not in (able := _CAN_OFFLOAD[workload.offload]):
+        problem = f"does not exist with sharding {workload.sharding or 'none'}"
+        raise InputError("offload", workload.offload, problem, f"Set sharding to one of: {', '.join(able)}.")
     if workload.mode == "serving":
         _check_serving(workload, model)
     smallest = model.smallest_image

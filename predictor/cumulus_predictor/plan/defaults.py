@@ -8,6 +8,7 @@ from cumulus_predictor.plan.habits import Habits
 from cumulus_predictor.plan.versions import Version
 
 _CONFIG_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
+_USUAL_IMAGE_SIDE = 1024
 
 
 def usual_values(given: Workload, model: Model, habits: Habits, torch: Version) -> dict[str, Any]:
@@ -23,6 +24,10 @@ def usual_values(given: Workload, model: Model, habits: Habits, torch: Version) 
         "attention": "eager" if config.get("model_type") == "gemma2" else "sdpa",  # SDPA cannot cap scores.
     }
     usual |= model.usual_values()
+    vision = config.get("vision_config")
+    if vision and (given.head or usual.get("head")) == "causal-lm" and (given.images or given.image_size):
+        side = vision.get("image_size")
+        usual |= {"images": 1, "image_size": side if isinstance(side, int) else _USUAL_IMAGE_SIDE}
     if given.mode == "serving":  # vLLM has its own attention, and narrows a checkpoint that is in fp32.
         del usual["attention"]
         usual["weights_dtype"] = stored or "bf16"
@@ -30,7 +35,7 @@ def usual_values(given: Workload, model: Model, habits: Habits, torch: Version) 
         usual["sharding"] = "ddp" if given.mode == "training" else "none"
     if given.lora_rank:
         usual["lora_targets"] = model.usual_lora_targets
-        flattened = quantized and given.sharding in ("fsdp", "zero3")
+        flattened = quantized and given.sharding in ("fsdp", "fsdp2", "zero3")
         usual["adapter_dtype"] = (given.weights_dtype or usual["weights_dtype"]) if flattened else "fp32"
     return usual | _usual_for_training(given, model, habits, torch) if given.mode == "training" else usual
 
@@ -44,6 +49,8 @@ def _usual_for_training(given: Workload, model: Model, habits: Habits, torch: Ve
         trainer_fuses = habits.fuses_optimizer and given.torch_version and torch >= (2, 8)
         fused = (given.sharding or "").startswith("zero") or trainer_fuses
         usual["optimizer_implementation"] = "fused" if fused else "foreach" if torch >= (2, 0) else "single"
+    if given.objective == "dpo" and not given.lora_rank:
+        usual["reference_model"] = "resident"
     if given.quantization != "none":
         usual["kbit_upcast"] = model.follows_transformers
     return usual

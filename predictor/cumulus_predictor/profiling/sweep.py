@@ -32,6 +32,11 @@ _REAL = {
     "optimizer": (None, "adam", "adamw", "sgd", "sgd-momentum", "none"),
     "sharding": (None, "none"),
     "gpu_count": (1,),
+    "mode": ("training", "inference"),
+    "loss": ("standard", "chunked", "sum"),
+    "objective": ("sft",),
+    "liger": (False,),
+    "torch_compile": (False,),
 }
 
 
@@ -94,6 +99,8 @@ def _measure(case: Case, bench: Bench, machine: Hardware, known: set[str]) -> Ou
         if (value := getattr(case.workload, name)) not in real:
             return Outcome(case, "skipped", f"{name} {value} is measured only in a real job.")
     workload = _as_it_will_run(case, machine)
+    if workload.quantization != "none":
+        return Outcome(case, "skipped", "A quantised checkpoint is measured only in a real job.")
     if "bf16" in (workload.weights_dtype, workload.autocast_dtype) and not machine.has_bf16:
         return Outcome(case, "skipped", "This GPU has no bf16.")
     identity = hashlib.sha256(json.dumps([workload.to_dict(), case.loop], sort_keys=True).encode()).hexdigest()[:32]

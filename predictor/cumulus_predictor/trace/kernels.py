@@ -64,6 +64,7 @@ def _redirect_python_functions() -> None:
         """By way of the CPU, so that the recorder sees the values."""
         if str(options.get("device")) != "meta":
             return original_tensor(data, **options)
+        data = tree_map_only(torch.Tensor, torch.Tensor.cpu, data)
         return original_tensor(data, **{**options, "device": "cpu"}).to("meta")
 
     original_tensor = torch.tensor

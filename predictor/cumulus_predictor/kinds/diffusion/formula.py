@@ -27,6 +27,7 @@ def forward_of(plan: Plan) -> Forward | None:
     model = pipeline_of(plan)
     is_known = (
         model.architecture in _DENOISERS
+        and not plan.modules_to_save
         and (model.architecture != "UNet2DConditionModel" or unet.knows_unet(model.config))
         and (plan.workload.text_encoder == "cached" or all(map(read_shape, model.text_encoders)))
         and (plan.workload.vae == "cached" or not model.vae or model.vae.get("_class_name") == "AutoencoderKL")

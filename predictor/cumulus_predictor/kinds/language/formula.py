@@ -6,8 +6,9 @@ from functools import partial
 from cumulus_predictor.formula import layers, ops
 from cumulus_predictor.formula.ops import FP32, INDEX
 from cumulus_predictor.formula.step import Forward, SweepTraits
-from cumulus_predictor.formula.tape import Operation, Tape, Tensor
+from cumulus_predictor.formula.tape import OVERWRITE, Component, Operation, Tape, Tensor
 from cumulus_predictor.kinds.language.attention import Context, attention
+from cumulus_predictor.kinds.language.losses import head_loss
 from cumulus_predictor.kinds.language.shapes import Shape, read_shape
 from cumulus_predictor.memory.timeline import ACTIVATIONS, LOGITS
 from cumulus_predictor.plan import Plan
@@ -15,10 +16,17 @@ from cumulus_predictor.plan import Plan
 _CHUNK_TOKENS = 128
 _MOST_CHUNKS = 64
 _CLASSES = 2
+_ENDS = {"embed_tokens", "lm_head"}
+"""The modules to save that the formula knows, as Llama and its kin name them."""
 
 
 def forward_of(plan: Plan) -> Forward | None:
-    return partial(_forward, shape=shape) if (shape := read_shape(plan.model.config)) else None
+    shape = read_shape(plan.model.config)
+    if not shape or (
+        plan.modules_to_save and not (shape.norm in ("rms", "gemma") and {*plan.modules_to_save} <= _ENDS)
+    ):
+        return None
+    return partial(_against_reference if plan.runs_reference else _forward, shape=shape)
 
 
 def sweep_traits(plan: Plan) -> SweepTraits:
@@ -29,11 +37,31 @@ def sweep_traits(plan: Plan) -> SweepTraits:
     return SweepTraits(length_varies, branches=(plan.padded, copies_slices, masks_window))
 
 
+def _against_reference(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
+    """DPO scores the same answers once more, without gradients, while the model's own activations wait."""
+    result = _forward(tape, shape)
+    if tape.plan.has_reference_model:
+        component = Component(tape.component.itemsize, sharded=True)
+    else:
+        component = tape.component
+        tape.restart()
+    outer = tape.component, tape.tracking
+    tape.component, tape.tracking = component, False
+    _forward(tape, shape)
+    tape.component, tape.tracking = outer
+    return result
+
+
 def _forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
     """The loss, and the other outputs that the model returns with it."""
     plan = tape.plan
     always_caches = shape.family == "gpt_bigcode" and plan.transformers < (4, 54)
-    is_uncached = plan.server or (tape.component.checkpointed and not always_caches)
+    is_uncached = (
+        plan.server
+        or plan.compares_pairs
+        or plan.loss == "tiled"
+        or (tape.component.checkpointed and not always_caches)
+    )
     cache: list[Tensor] | None = None if is_uncached else []
     tokens = Tensor(tape, plan.batch_size * plan.sequence_length, 1, INDEX)
     if shape.patch:
@@ -41,7 +69,7 @@ def _forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
         hidden = _stack(shape, _embed_patches(tape, shape, length), length, shape.layers, None)
     else:
         table = ops.shared(tape.parameter(shape.vocabulary, shape.embedding_width or shape.hidden, embeds_tokens=True))
-        hidden = encode(shape, table, plan.sequence_length, cache if shape.causal else None)
+        hidden = encode(shape, _saved("embed_tokens", table), plan.sequence_length, cache if shape.causal else None)
     memory = None
     if table and shape.decoder_layers:
         decoder, memory = replace(shape, causal=True), hidden
@@ -52,6 +80,14 @@ def _forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
     loss, logits = _head(shape, hidden, table)
     tape.kind = ACTIVATIONS
     return loss, (logits, cache, memory, tokens)
+
+
+def _saved(name: str, weight: Tensor) -> Tensor:
+    """PEFT trains a copy of a module to save, and keeps the frozen original beside it."""
+    tape = weight.tape
+    if name not in tape.plan.modules_to_save:
+        return weight
+    return tape.parameter(weight.rows, weight.width, trained=tape.plan.training, embeds_tokens=name == "embed_tokens")
 
 
 def encode(shape: Shape, table: Tensor, length: int, cache: list[Tensor] | None = None) -> Tensor:
@@ -241,7 +277,9 @@ def _by_experts(shape: Shape, x: Tensor, features: int) -> Tensor:
 def _mlp(shape: Shape, x: Tensor) -> Tensor:
     *entries, exit_name = shape.mlp_names
     project = partial(layers.linear, x=x, bias=shape.mlp_bias)
-    if len(entries) == 2:
+    if len(entries) == 2 and x.tape.plan.workload.liger:
+        inner = ops.fused_gate(project(entries[0], features=shape.inner), project(entries[1], features=shape.inner))
+    elif len(entries) == 2:
         inner = layers.activation(shape.activation, project(entries[0], features=shape.inner))
         inner = ops.multiply(inner, project(entries[1], features=shape.inner))
     elif shape.gated:
@@ -272,12 +310,15 @@ def _head(shape: Shape, hidden: Tensor, table: Tensor | None) -> tuple[Tensor, o
         hidden = layers.linear("transform", hidden, shape.hidden, bias=True, head=True)
         hidden = layers.layer_norm(layers.activation(shape.activation, hidden))
     weight = table if shape.tied else ops.shared(tape.parameter(shape.vocabulary, hidden.width))
+    weight = _saved("lm_head", weight)
     if not plan.training:
         last = ops.part(hidden, plan.batch_size, hidden.width) if shape.causal or shape.decoder_layers else hidden
         logits = _logits(shape, last, weight)
         return logits, logits
     if plan.loss == "chunked":
         return _chunked_loss(shape, hidden, weight)
+    if plan.loss in ("fused", "tiled"):
+        return _head_loss(hidden, weight), None
     logits = _logits(shape, hidden, weight)
     if plan.loss == "sum":
         return ops.total(logits), logits
@@ -303,6 +344,22 @@ def _logits(shape: Shape, hidden: Tensor, weight: Tensor) -> Tensor:
         logits = ops.saving_output(logits)
         logits = ops.scale(logits)
     return logits
+
+
+def _head_loss(hidden: Tensor, weight: Tensor) -> Tensor:
+    tape = hidden.tape
+    loss = head_loss(
+        tape.plan, hidden.rows, hidden.width, weight.rows, weight_size=weight.itemsize, trained=bool(weight.node)
+    )
+    saved = [
+        hidden.like(),
+        *([weight.like()] if loss.is_differentiated_early and weight.node and tape.tracking else []),
+    ]
+    tape.timeline.pulse(LOGITS, *loss.forward_scratch)
+    output = Tensor(tape, 1, 1, FP32)
+    if loss.is_differentiated_early:
+        return tape.record(output, (hidden, weight), saved, rule=OVERWRITE)
+    return tape.record(output, (hidden, weight), saved, loss.backward_scratch)
 
 
 def chunk_count(length: int) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from cumulus.errors import InputError
 from cumulus_predictor.jobs import adapters
 from cumulus_predictor.jobs.loop import DTYPES, NO_CHECKPOINTING, ModelJob, autocast
 from cumulus_predictor.kinds.language.formula import chunk_count
+from cumulus_predictor.kinds.language.images import add_images
+from cumulus_predictor.kinds.language.losses import head_loss
 from cumulus_predictor.plan import Plan
 
 _AUTO_CLASSES = {
@@ -58,6 +61,7 @@ def build(plan: Plan, device: str) -> ModelJob:
     config = read_config(plan.model.config)
     head, auto_class = _head(plan, config)
     model = _model(plan, config, auto_class)
+    reference = deepcopy(model).requires_grad_(False).eval() if plan.has_reference_model else model
     notes = adapters.prepare(model, plan)
     checkpointing = plan.workload.gradient_checkpointing and plan.training
     if checkpointing and not _can_checkpoint(model):
@@ -66,10 +70,17 @@ def build(plan: Plan, device: str) -> ModelJob:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": plan.reentrant})
         model.config.get_text_config().use_cache = False
-    if plan.server:
-        model.config.get_text_config().use_cache = False
+    if plan.server or plan.compares_pairs:
+        model.config.get_text_config().use_cache = reference.config.get_text_config().use_cache = False
 
     def forward() -> tuple[torch.Tensor, object]:
+        result = run(model)
+        if plan.runs_reference:
+            with torch.no_grad():
+                run(reference)
+        return result
+
+    def run(model: Any) -> tuple[torch.Tensor, object]:
         inputs = _inputs(model, plan, head, device)
         with autocast(plan, device):
             if not plan.training:
@@ -81,6 +92,9 @@ def build(plan: Plan, device: str) -> ModelJob:
                 return outputs[0].sum(), outputs
             if plan.loss == "chunked" and head == "causal-lm":
                 return _chunked_loss(model, inputs, plan)
+            if plan.loss in ("fused", "tiled") and head == "causal-lm":
+                hidden = model.base_model(**inputs, use_cache=False)[0]
+                return _HeadLoss.apply(hidden, model.get_output_embeddings().weight, plan), None  # type: ignore[no-untyped-call]
             outputs = model(**inputs, labels=_labels(inputs, plan, head, device))
             return outputs.loss, outputs
 
@@ -88,9 +102,14 @@ def build(plan: Plan, device: str) -> ModelJob:
         notes.append(f"The model has no {plan.head} head, so it ran with head {head}.")
     if plan.workload.transformers_version not in (None, transformers.__version__):
         notes.append(f"It was traced with transformers {transformers.__version__}, and other releases may differ.")
-    if head != "none" and hasattr(config, "vision_config") and model.main_input_name == "input_ids":
-        notes.append("The vision tower's weights are counted, but the batch holds only text.")
-    return ModelJob(model, forward, notes=notes)
+    is_text_only = model.main_input_name == "input_ids" and not plan.workload.images
+    if head != "none" and hasattr(config, "vision_config") and is_text_only:
+        notes.append("The batch holds only text. If yours has pictures, set images and image_size.")
+    if plan.workload.liger:
+        notes.append(f"Of Liger's kernels only the loss is counted. For the others, run {plan.rehearsal_command}.")
+    if plan.has_reference_model and plan.shards_weights:
+        notes.append("The reference model is counted whole on each GPU.")
+    return ModelJob(model, forward, [reference] if plan.has_reference_model else [], notes=notes)
 
 
 def _can_checkpoint(model: Any) -> bool:
@@ -105,6 +124,8 @@ def _head(plan: Plan, config: Any) -> tuple[str, Any]:
         for name in reversed(names)
         if type(config) in (auto := getattr(transformers, name))._model_mapping
     }
+    if plan.workload.images and type(config) in transformers.AutoModelForImageTextToText._model_mapping:
+        return plan.head, transformers.AutoModelForImageTextToText  # The other class may leave the tower out.
     head = plan.head if plan.head in available or "head" not in plan.assumed else next(iter(available), plan.head)
     if head not in available:
         fix = f"Use one of: {', '.join(available)}." if available else "Trace your own code with --trace."
@@ -156,6 +177,8 @@ def _inputs(model: Any, plan: Plan, head: str, device: str) -> dict[str, torch.T
             inputs["input_ids"][:, -1] = config.eos_token_id  # An encoder-decoder classifies from this token.
         if plan.padded:
             inputs["attention_mask"][-1, -1] = 0
+    if plan.workload.images:
+        add_images(inputs, model, plan)
     if config.is_encoder_decoder and "decoder_input_ids" in taken:
         longest = getattr(config, "max_target_positions", plan.decoder_length)
         inputs["decoder_input_ids"] = _tokens(batch, min(plan.decoder_length, longest), device)
@@ -170,6 +193,34 @@ def _labels(inputs: dict[str, torch.Tensor], plan: Plan, head: str, device: str)
     if head == "classification":
         return torch.zeros(plan.batch_size, dtype=torch.long, device=device)
     return inputs.get("decoder_input_ids", inputs.get("input_ids", next(iter(inputs.values()))))
+
+
+class _HeadLoss(torch.autograd.Function):
+    """The allocations of a loss that applies the head itself. It computes nothing, so it is only for meta."""
+
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor, weight: torch.Tensor, plan: Plan) -> torch.Tensor:
+        (vocabulary, width), trained = weight.shape, context.needs_input_grad[1]
+        tokens = hidden.numel() // width
+        context.loss = loss = head_loss(
+            plan, tokens, width, vocabulary, weight_size=weight.element_size(), trained=trained
+        )
+        context.weight = weight
+        context.held = [
+            torch.empty_like(hidden),
+            torch.empty_like(weight) if trained and loss.is_differentiated_early else None,
+        ]
+        _scratch = [hidden.new_empty(size, dtype=torch.uint8) for size in loss.forward_scratch]
+        return hidden.new_empty((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: Any, _gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        for_hidden, for_weight = vars(context).pop("held")
+        if context.loss.is_differentiated_early:
+            return for_hidden, for_weight, None
+        _scratch = [for_hidden.new_empty(size, dtype=torch.uint8) for size in context.loss.backward_scratch]
+        for_weight = torch.empty_like(context.weight) if context.needs_input_grad[1] else None
+        return torch.empty_like(for_hidden), for_weight, None
 
 
 def _chunked_loss(model: Any, inputs: dict[str, torch.Tensor], plan: Plan) -> tuple[torch.Tensor, object]:
