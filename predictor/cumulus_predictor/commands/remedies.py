@@ -138,7 +138,7 @@ def _slower_changes(job: Workload) -> Iterator[Change]:
         yield _split(job, 1)
     if job.mode == "training" and not job.gradient_checkpointing:
         yield Change("Recompute activations", {"gradient_checkpointing": True})
-    if job.mode == "training" and job.gpu_count > 1 and job.sharding not in ("fsdp", "zero3"):
+    if job.mode == "training" and job.gpu_count > 1 and job.sharding not in ("fsdp", "fsdp2", "zero3"):
         yield Change("Shard the model over the GPUs", {"sharding": "fsdp"})
 
 

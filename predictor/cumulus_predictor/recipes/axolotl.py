@@ -1,7 +1,7 @@
 """Axolotl's YAML. The keys and their defaults follow the source of axolotl 0.21."""
 
 from cumulus.errors import InputError
-from cumulus_predictor.recipes import models, trainer
+from cumulus_predictor.recipes import launcher, models, trainer
 from cumulus_predictor.recipes.deepspeed import read_deepspeed
 from cumulus_predictor.recipes.draft import Draft
 from cumulus_predictor.recipes.fsdp import read_fsdp
@@ -13,7 +13,7 @@ _HARMLESS = """
     pretraining_dataset pretrain_multipack_* streaming streaming_* shuffle_* skip_prepare_dataset chat_template*
     eot_tokens special_tokens tokens added_tokens_overrides default_system_message train_on_inputs roles_to_train
     num_epochs sample_packing_* eval_sample_packing excess_length_strategy min_sample_len max_prompt_len
-    curriculum_sampling pad_to_* float32 batch_flattening evals_per_epoch eval_strategy eval_table_size
+    curriculum_sampling liger_layer_norm pad_to_* float32 batch_flattening evals_per_epoch eval_strategy eval_table_size
     eval_max_new_tokens saves_per_epoch early_stopping_patience auto_resume_from_checkpoints loss_watchdog_* gc_*
     cosine_* embedding_lr* loraplus_* wandb_* use_wandb mlflow_* use_mlflow hf_* comet_* use_comet swanlab_* use_swanlab
     use_tensorboard use_trackio profiler_* debug ddp include_tkps resize_token_embeddings_to_32x
@@ -24,13 +24,14 @@ _HARMLESS = """
     use_otel_metrics center_rewards_coefficient
 """
 _EFFECTS = {
-    SAVES_ACTIVATIONS: f"""{trainer.EFFECTS[SAVES_ACTIVATIONS]} liger_* lora_*_kernel unsloth_* tiled_mlp* flash_attn_*
-        fused_attn_kernel""",
+    SAVES_ACTIVATIONS: f"""{trainer.EFFECTS[SAVES_ACTIVATIONS]} liger_cross_entropy liger_rms_norm_gated
+        lora_*_kernel unsloth_* tiled_mlp* flash_attn_* fused_attn_kernel""",
     SAVES_STATE: "unfrozen_parameters lisa_* peft_layers_to_transform spectrum_* freeze_mm_modules",
     SAVES_WEIGHTS: "layer_offloading quantize_moe_experts gptq load_in_*",
     ADDS: f"{trainer.EFFECTS[ADDS]} lora_model_dir relora* qat do_causal_lm_eval do_bench_eval selective_checkpointing",
     ADDS_MUCH: f"{trainer.EFFECTS[ADDS_MUCH]} dp_shard_size eval_sequence_len peft_layer_replication",
-    EITHER: f"{trainer.EFFECTS[EITHER]} flex_attention sage_attention overrides_of_model_config model_config",
+    EITHER: f"""{trainer.EFFECTS[EITHER]} flex_attention sage_attention precompute_ref_log_probs
+        overrides_of_model_config model_config""",
 }
 _PARALLEL = {
     "context_parallel_size sequence_parallel_degree": SAVES_ACTIVATIONS,
@@ -39,13 +40,18 @@ _PARALLEL = {
     "dp_replicate_size": ADDS_MUCH,
 }
 _OLDER_ATTENTION = {"flash": "flash_attention", "sdpa": "sdp_attention xformers_attention", "eager": "eager_attention"}
-_WITH_A_REFERENCE, _WITHOUT = ("dpo", "ipo", "kto"), ("orpo", "simpo")
+_ON_PAIRS = ("dpo", "ipo", "kto", "orpo", "simpo")
+_LIGERS_LAYERS = ("liger_rms_norm", "liger_rope", "liger_glu_activation liger_swiglu")
 
 
-def read(draft: Draft, keys: Keys) -> None:
-    if (method := keys["rl"]).is_on and method.word() not in (*_WITH_A_REFERENCE, *_WITHOUT):
+def read(draft: Draft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
+    if (method := keys["rl"]).is_on and method.word() not in _ON_PAIRS:
         draft.refuse(f"{method.word()} ({method.source})")
+    if (sweep := keys["sweep"]).is_on:
+        draft.refuse(f"axolotl's own sweep ({sweep.source})")
     models.read_model(draft, keys["base_model_config base_model"])
+    launcher.read_flags(draft, flags, is_accelerate=is_accelerate)
+    _read_task(draft, keys)
     _read_batches(draft, keys)
     _read_precision(draft, keys)
     _read_adapters(draft, keys)
@@ -57,7 +63,6 @@ def read(draft: Draft, keys: Keys) -> None:
     if offloads:
         draft.leave_out(checkpointing, SAVES_ACTIVATIONS)
     _read_sharding(draft, keys)
-    _read_task(draft, keys)
     is_cast_back = draft.values.get("attention") == "flash" or {"lora_rank", "sharding"} & draft.values.keys()
     if draft.values["weights_dtype"] != "fp32" and not is_cast_back and not _has_plugin(keys, "cut_cross_entropy"):
         draft.leave_out("axolotl's fp32 embeddings without flash attention", ADDS)
@@ -106,7 +111,7 @@ def _read_adapters(draft: Draft, keys: Keys) -> None:
         draft.set("lora_targets", "all-linear", keys["lora_target_linear"])
     else:
         models.read_targets(draft, keys["lora_target_modules"])
-    models.read_saved_modules(draft, keys["lora_modules_to_save"])
+    draft.copy("modules_to_save", keys["lora_modules_to_save"])
     if adapter.word() == "qlora" and keys["load_in_4bit"].flag():
         options = Keys.from_entry(keys["bnb_config_kwargs"])
         is_double = options["bnb_4bit_use_double_quant"].flag(True)
@@ -127,12 +132,22 @@ def _read_kernels(draft: Draft, keys: Keys) -> None:
     if keys["sample_packing"].flag() and draft.values.get("attention") != "flash":
         draft.leave_out("the mask of sample_packing without flash attention", ADDS)
     liger, cut = keys["liger_fused_linear_cross_entropy"], keys["cut_cross_entropy"]
-    if liger.flag() and _has_plugin(keys, "liger"):
-        trainer.fuse_loss(draft, liger)
-    elif cut.flag(True) and _has_plugin(keys, "cut_cross_entropy"):
-        trainer.fuse_loss(draft, cut or keys["plugins"])
-    elif (chunked := keys["chunked_cross_entropy"]).flag():
-        draft.set("loss", "chunked", chunked)
+    is_cut = cut.flag(True) and _has_plugin(keys, "cut_cross_entropy")
+    is_fused, chunked = liger.flag() and _has_plugin(keys, "liger"), keys["chunked_cross_entropy"]
+    if "objective" in draft.values:  # Its loss is its own, and asks the model for logits.
+        is_cut = is_fused = False
+    elif is_cut:
+        trainer.set_loss(draft, "fused", cut or keys["plugins"])
+    elif is_fused:
+        trainer.use_liger(draft, liger, "loss", "fused")
+    elif chunked.flag():
+        trainer.set_loss(draft, "chunked", chunked)
+    layers = [entry for names in _LIGERS_LAYERS if (entry := keys[names]).flag()]
+    if len(layers) == len(_LIGERS_LAYERS) and (is_cut or is_fused) and _has_plugin(keys, "liger"):
+        trainer.use_liger(draft, layers[0])
+    else:
+        for entry in layers:
+            draft.leave_out(entry, SAVES_ACTIVATIONS)
     for plugin in _plugins(keys):
         if not any(f".{name}." in plugin for name in ("liger", "cut_cross_entropy", "swanlab")):
             draft.leave_out(f"the plugin {plugin.rpartition('.')[2]}", EITHER)
@@ -150,7 +165,7 @@ def _has_plugin(keys: Keys, name: str) -> bool:
 def _read_sharding(draft: Draft, keys: Keys) -> None:
     fsdp, settings, version = keys["fsdp"], keys["fsdp_config"], keys["fsdp_version"]
     if fsdp.is_on or settings.is_on:
-        read_fsdp(draft, fsdp if fsdp.is_on else settings, Keys.from_entry(settings), version or 2)
+        read_fsdp(draft, fsdp if fsdp.is_on else settings, Keys.from_entry(settings), version.choice("1 2", "2"))
     if (deepspeed := keys["deepspeed"]).is_on:
         read_deepspeed(draft, deepspeed)
     for name, effect in _PARALLEL.items():
@@ -160,9 +175,9 @@ def _read_sharding(draft: Draft, keys: Keys) -> None:
 
 def _read_task(draft: Draft, keys: Keys) -> None:
     method, reward, process = keys["rl"], keys["reward_model"], keys["process_reward_model"]
-    if reward.flag() or process.flag():
-        draft.set("head", "classification", reward if reward.flag() else process)
     if method.is_on:
-        trainer.train_on_pairs(draft, method, has_reference=method.word() in _WITH_A_REFERENCE)
+        trainer.train_on_pairs(draft, method.word(), method)
     elif reward.flag():
-        trainer.train_on_pairs(draft, reward, has_reference=False)
+        trainer.train_on_pairs(draft, "reward", reward)
+    elif process.flag():
+        draft.set("head", "classification", process)

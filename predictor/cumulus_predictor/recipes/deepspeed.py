@@ -1,5 +1,6 @@
 """DeepSpeed's JSON file."""
 
+from cumulus.errors import InputError
 from cumulus_predictor.recipes.draft import Draft
 from cumulus_predictor.recipes.gaps import ADDS, ADDS_MUCH, EITHER, SAVES_STATE, SAVES_WEIGHTS
 from cumulus_predictor.recipes.keys import Entry, Keys
@@ -14,7 +15,6 @@ _HARMLESS_IN_ZERO = """
     *gather_16bit_weights_on_model_save *gather_fp16_weights_on_model_save
 """
 _USUAL_ELEMENTS = {
-    "reduce_bucket_size": 5e8,
     "allgather_bucket_size": 5e8,
     "stage3_prefetch_bucket_size prefetch_bucket_size": 5e7,
     "stage3_param_persistence_threshold param_persistence_threshold": 1e6,
@@ -29,8 +29,12 @@ def read_deepspeed(draft: Draft, entry: Entry) -> None:
     zero = Keys.from_entry(keys["zero_optimization"])
     for_state, for_weights = (Keys.from_entry(zero[f"offload_{name}"])["device"] for name in ("optimizer", "param"))
     read_stage(draft, zero["stage"], for_state, for_weights)
+    if (bucket := zero["reduce_bucket_size"]) and (
+        elements := _elements(bucket, draft.config.get("hidden_size", 0) ** 2)
+    ):
+        draft.set("zero_bucket_size", elements, bucket)
     for names, usual in _USUAL_ELEMENTS.items():
-        if (size := zero[names]).is_on and size.word() != "auto" and _exceeds(size, usual):
+        if (size := zero[names]) and _elements(size, 0) > usual:
             draft.leave_out(size, ADDS)
     for dtype in ("bf16", "fp16"):
         if (enabled := Keys.from_entry(keys[dtype])["enabled"]).word() != "auto" and enabled.flag():
@@ -46,17 +50,19 @@ def read_deepspeed(draft: Draft, entry: Entry) -> None:
 
 def read_stage(draft: Draft, stage: Entry, optimizer_device: Entry, weights_device: Entry, default: str = "0") -> None:
     number = stage.choice("0 1 2 3", default)
-    draft.set("sharding", "ddp" if number == "0" else f"zero{number}", stage)
+    draft.shard("ddp" if number == "0" else f"zero{number}", stage)
     if number == "0":  # It still keeps fp32 copies of what is trained.
         draft.leave_out(stage, ADDS_MUCH)
-    if optimizer_device.is_on:
-        draft.leave_out(optimizer_device, SAVES_STATE)
-    if weights_device.is_on and number == "3":
+    elif optimizer_device.is_on and weights_device.is_on and number == "3":
+        draft.set("offload", "parameters", weights_device)
+    elif optimizer_device.is_on:
+        draft.set("offload", "optimizer", optimizer_device)
+    elif weights_device.is_on and number == "3":
         draft.leave_out(weights_device, SAVES_WEIGHTS)
 
 
-def _exceeds(size: Entry, usual: float) -> bool:
+def _elements(size: Entry, automatic: int) -> int:
     try:
-        return float(size.word()) > usual
-    except ValueError:
-        return True
+        return automatic if size.word() == "auto" else round(float(size.word()))
+    except (OverflowError, ValueError):
+        raise InputError(size.label, size.value, "is not a size", 'Write a number such as 5e8, or "auto".') from None

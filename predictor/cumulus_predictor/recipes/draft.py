@@ -17,7 +17,7 @@ from cumulus_predictor.recipes.keys import Entry, Keys
 @dataclass
 class Draft:
     command: Sequence[str]
-    """What runs it."""
+    """What runs it. A submitted job gives none, since its messages reach MLflow and its flags may hold a token."""
     folders: Sequence[Path]
     """Where a relative path is looked for."""
     runs_here: bool = True
@@ -27,6 +27,8 @@ class Draft:
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The model's, or that of its language model."""
     evaluation: Entry | None = None
     """The size of its batches, if the job evaluates."""
 
@@ -38,6 +40,13 @@ class Draft:
     def copy(self, setting: str, entry: Entry, default: Any = None) -> None:
         if entry or default is not None:
             self.set(setting, entry.value if entry else default, entry)
+
+    def shard(self, sharding: str, source: Entry) -> None:
+        """In place of whatever an earlier file said."""
+        for setting in ("offload", "zero_bucket_size"):
+            self.values.pop(setting, None)
+            self.sources.pop(setting, None)
+        self.set("sharding", sharding, source)
 
     def leave_out(self, what: Entry | str, effect: Effect) -> None:
         self.gaps.append(Gap(what.source if isinstance(what, Entry) else what, effect))
@@ -53,6 +62,8 @@ class Draft:
         raise CumulusError(f"Only a rehearsal can size {what}. Run `{self.rehearsal()}`.")
 
     def rehearsal(self, gpu_count: int = 1) -> str:
+        if not self.command:
+            return "cumulus submit --rehearse ..."
         count = ["--gpu-count", str(gpu_count)] if gpu_count > 1 else []
         return shlex.join(["cumulus", "rehearse", *count, "--", *self.command])
 

@@ -19,7 +19,7 @@ HARMLESS = """
 _HARMLESS_IN_DEEPSPEED = """
     deepspeed_multinode_launcher deepspeed_hostfile gradient_accumulation_steps gradient_clipping zero3_* *_nvme_path
 """
-# TRL ships files by these names. Each gives bf16, and all but the first give eight processes.
+# TRL ships files by these names. Each gives bf16, and all but the first start eight processes.
 _OF_TRL = re.compile(r"single_gpu|multi_gpu|fsdp[12]|zero[123]")
 _TRLS_PROCESSES = 8
 
@@ -39,6 +39,12 @@ def read_launcher(draft: Draft, flags: Keys, *, is_accelerate: bool) -> None:
         draft.set("gpu_count", each.count(1) * nodes.count(1), each)
 
 
+def read_flags(draft: Draft, flags: Keys, *, is_accelerate: bool) -> None:
+    """For a tool that keeps the launcher's flags apart from its own keys."""
+    read_launcher(draft, flags, is_accelerate=is_accelerate)
+    draft.leave_out_rest(flags, HARMLESS, {})
+
+
 def _default_file() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     return Path(os.environ.get("HF_HOME", cache), "accelerate", "default_config.yaml").expanduser()
@@ -49,9 +55,9 @@ def _read_name(draft: Draft, entry: Entry) -> None:
     draft.set("autocast_dtype", "bf16", entry)
     draft.set("gpu_count", 1 if name == "single_gpu" else _TRLS_PROCESSES, entry)
     if name.startswith("fsdp"):
-        read_fsdp(draft, entry, Keys({}, entry.origin), int(name[-1]))
+        read_fsdp(draft, entry, Keys({}, entry.origin), name[-1])
     elif name.startswith("zero"):
-        draft.set("sharding", name, entry)
+        draft.shard(name, entry)
 
 
 def _read_file(draft: Draft, keys: Keys) -> None:
@@ -60,10 +66,10 @@ def _read_file(draft: Draft, keys: Keys) -> None:
         fix = "Give the file that `accelerate config` wrote."
         raise InputError("file", str(draft.files[-1]), "has no distributed_type", fix)
     _read_shared(draft, keys)
-    if kind.is_on:  # YAML reads a bare NO as false.
-        kind.choice("multi_gpu fsdp deepspeed megatron_lm", "")
-    if kind.word() == "fsdp":
-        read_fsdp(draft, kind, Keys.from_entry(fsdp), 1)
+    if not kind.is_on:  # One process is started, whatever num_processes says.
+        draft.set("gpu_count", 1, kind)
+    elif kind.choice("multi_gpu fsdp deepspeed megatron_lm", "") == "fsdp":
+        read_fsdp(draft, kind, Keys.from_entry(fsdp), "1")
     elif kind.word() == "deepspeed":
         _read_deepspeed(draft, Keys.from_entry(deepspeed))
     elif kind.word() == "megatron_lm":
@@ -90,10 +96,15 @@ def _read_deepspeed(draft: Draft, keys: Keys) -> None:
     draft.leave_out_rest(keys, _HARMLESS_IN_DEEPSPEED, {})
 
 
-def read_sharding(draft: Draft, keys: Keys, fsdp_version: Entry | int = 2) -> None:
+def read_sharding(draft: Draft, keys: Keys) -> None:
     """The Trainer's own keys for it."""
     fsdp, settings = keys["fsdp"], keys["fsdp_config"]
     if fsdp.is_on:
-        read_fsdp(draft, fsdp, draft.open(settings), fsdp_version)
+        read_fsdp(
+            draft,
+            fsdp,
+            draft.open(settings),
+            "1" if draft.values.get("transformers_version", "").startswith("4.") else "2",
+        )
     if (deepspeed := keys["deepspeed"]).is_on:
         read_deepspeed(draft, deepspeed)

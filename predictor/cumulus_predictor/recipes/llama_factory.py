@@ -29,10 +29,9 @@ _EFFECTS = {
 _OTHER_USES = ("export_dir", "infer_backend", "do_predict", "do_eval", "task")
 _OTHER_ENGINES = ("use_kt", "use_mca", "use_hyper_parallel")
 _ATTENTION = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash", "fa3": "flash"}
-_WITHOUT_A_REFERENCE = ("orpo", "simpo")
 
 
-def read(draft: Draft, keys: Keys) -> None:
+def read(draft: Draft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
     if not keys["do_train"].flag(default=not any(name in keys for name in _OTHER_USES)):
         raise CumulusError("The config trains nothing. Set do_train, or give its model with --mode inference.")
     stage = keys["stage"].choice("pt sft rm ppo dpo kto", "sft")
@@ -42,6 +41,7 @@ def read(draft: Draft, keys: Keys) -> None:
         if engine.flag():
             draft.refuse(engine.source)
     stored = models.read_model(draft, keys["model_name_or_path"])
+    launcher.read_flags(draft, flags, is_accelerate=is_accelerate)
     trainer.read_arguments(draft, keys)
     draft.copy("sequence_length", keys["cutoff_len"], 2048)
     neat, packing = keys["neat_packing"], keys["packing"]
@@ -73,7 +73,7 @@ def _read_weights(draft: Draft, keys: Keys, stored: str) -> None:
         draft.copy("lora_rank", keys["lora_rank"], 8)
         draft.copy("lora_dropout", keys["lora_dropout"], 0)
         models.read_targets(draft, keys["lora_target"], "all")
-        models.read_saved_modules(draft, keys["additional_target"])
+        draft.copy("modules_to_save", keys["additional_target"])
     if not (bits := keys["quantization_bit"]).is_on:
         return
     four = "nf4-dq" if keys["double_quantization"].flag(True) else "nf4"
@@ -86,10 +86,11 @@ def _read_weights(draft: Draft, keys: Keys, stored: str) -> None:
 
 
 def _read_stage(draft: Draft, keys: Keys, stage: str) -> None:
-    if (liger := keys["enable_liger_kernel use_liger_kernel"]).flag():
+    liger = keys["enable_liger_kernel use_liger_kernel"]
+    if stage in ("pt", "sft"):
+        if liger.flag():
+            trainer.use_liger(draft, liger)
+        return
+    trainer.train_on_pairs(draft, {"rm": "reward", "dpo": keys["pref_loss"].word()}.get(stage, stage), keys["stage"])
+    if liger.flag():  # These stages need the logits, and so get only some of its kernels.
         draft.leave_out(liger, SAVES_ACTIVATIONS)
-        if stage in ("pt", "sft"):  # The others need the logits.
-            trainer.fuse_loss(draft, liger)
-    if stage not in ("pt", "sft"):
-        has_reference = stage != "rm" and keys["pref_loss"].word() not in _WITHOUT_A_REFERENCE
-        trainer.train_on_pairs(draft, keys["stage"], has_reference=has_reference)

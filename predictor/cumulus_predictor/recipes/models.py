@@ -33,7 +33,10 @@ def read_model(draft: Draft, entry: Entry) -> str:
         draft.values["model"], model = alike.name, alike
     if model.config.get("vision_config") or model.config.get("audio_config"):
         draft.leave_out("the images or sounds in the data", ADDS_MUCH)
-    configs = (model.config, model.config.get("text_config") or {})
+    if not model.config.get("is_encoder_decoder"):
+        draft.values["head"] = "causal-lm"  # The tools load it so, whatever it was saved as.
+    draft.config = model.config.get("text_config") or model.config
+    configs = (model.config, draft.config)
     return next((str(config[key]) for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), "fp32")
 
 
@@ -45,9 +48,3 @@ def read_targets(draft: Draft, entry: Entry, default: str | None = None) -> None
         draft.leave_out(entry, SAVES_STATE)
     elif names or default:
         draft.set("lora_targets", names or default, entry)
-
-
-def read_saved_modules(draft: Draft, entry: Entry) -> None:
-    """The layers that are trained whole beside the adapters."""
-    if entry.is_on:
-        draft.leave_out(entry, ADDS_MUCH)

@@ -1,11 +1,11 @@
 """From a config file, or from a command that names one, to a recipe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cumulus.errors import InputError
-from cumulus_predictor.recipes import axolotl, launcher, llama_factory, trl
+from cumulus_predictor.recipes import axolotl, llama_factory, trl
 from cumulus_predictor.recipes.draft import Draft
 from cumulus_predictor.recipes.invocation import AXOLOTL, LLAMA_FACTORY, TRL, Invocation
 from cumulus_predictor.recipes.keys import Entry, Keys
@@ -34,11 +34,9 @@ def read_file(
     return Recipe.of(tool, _read(draft, keys, invocation), options)
 
 
-def read_command(
-    invocation: Invocation, command: Sequence[str], folder: Path, *, gpu_count: int, runs_here: bool
-) -> Recipe:
-    """For a job that runs `command` in `folder`, and has that many GPUs. Its launcher may use fewer."""
-    draft = Draft(command, folders=(folder,), runs_here=runs_here)
+def read_command(invocation: Invocation, folder: Path, *, gpu_count: int, runs_here: bool) -> Recipe:
+    """For a job that runs in `folder`, and has that many GPUs. Its launcher may use fewer."""
+    draft = Draft((), folders=(folder,), runs_here=runs_here)
     keys = draft.open(Entry("config", str(invocation.config), _COMMAND)) if invocation.config else Keys({}, _COMMAND)
     ranks = _read(draft, keys, invocation).values.get("gpu_count", gpu_count)
     if ranks != gpu_count:
@@ -57,10 +55,8 @@ def _read(draft: Draft, keys: Keys, invocation: Invocation) -> Draft:
         keys.override(invocation.launcher_flags, _COMMAND)
         trl.read(draft, keys, invocation.task)
         return draft
-    flags = Keys(invocation.launcher_flags, _COMMAND)
-    launcher.read_launcher(draft, flags, is_accelerate=invocation.is_accelerate)
-    draft.leave_out_rest(flags, launcher.HARMLESS, {})
-    (axolotl if invocation.tool == AXOLOTL else llama_factory).read(draft, keys)
+    reader = axolotl if invocation.tool == AXOLOTL else llama_factory
+    reader.read(draft, keys, Keys(invocation.launcher_flags, _COMMAND), is_accelerate=invocation.is_accelerate)
     return draft
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cumulus_predictor.catalogue.models import load_model
 from cumulus_predictor.kinds.workload import SETTINGS, Workload
 from cumulus_predictor.recipes.draft import Draft
 from cumulus_predictor.recipes.gaps import ADDS, PER_BATCH, Gap
@@ -25,6 +24,7 @@ class Recipe:
     left_out: tuple[Gap, ...]
     evaluation: Entry | None
     """The size of its batches, if the job evaluates."""
+    vocabulary_size: int
     notes: tuple[str, ...]
     files: tuple[Path, ...]
     rehearsal: str
@@ -44,6 +44,7 @@ class Recipe:
             sources=sources,
             left_out=tuple(dict.fromkeys(draft.gaps)),
             evaluation=draft.evaluation,
+            vocabulary_size=draft.config.get("vocab_size") or 0,
             notes=tuple(notes),
             files=tuple(draft.files),
             rehearsal=draft.rehearsal(workload.gpu_count),
@@ -54,8 +55,8 @@ class Recipe:
         job = variation or self.workload
         if not self.evaluation or (more := self.evaluation.count(1) - (job.batch_size or 1)) <= 0:
             return list(self.left_out)
-        config = load_model(job).config
-        logits = more * (job.sequence_length or 1) * ((config.get("text_config") or config).get("vocab_size") or 0)
+        answers = more * (2 if job.objective == "dpo" else 1)
+        logits = answers * (job.sequence_length or 1) * self.vocabulary_size
         return [*self.left_out, Gap(self.evaluation.source, ADDS, logits * _BYTES_PER_LOGIT)]
 
     def widened(self, estimate: Estimate, variation: Workload | None = None) -> Estimate:

@@ -32,6 +32,10 @@ _OPTIMIZERS = {
     "sgd": "sgd",
 }
 _SMALLER_THAN_ADAMW = ("8bit", "4bit", "fp8", "galore", "apollo", "lomo", "lion", "came", "rmsprop", "adagrad")
+_KNOWN_TO_LIGER = (
+    *("llama", "mistral", "mixtral", "phi3", "granite", "olmo2", "glm4"),
+    *("qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
+)
 _USUAL_BATCH = 8
 
 
@@ -72,13 +76,23 @@ def read_autocast(draft: Draft, keys: Keys) -> None:
             draft.set("autocast_dtype", dtype, entry)
 
 
-def fuse_loss(draft: Draft, source: Entry | str) -> None:
-    """For a loss that never holds all logits."""
-    draft.set("loss", "chunked", source)
+def set_loss(draft: Draft, loss: str, source: Entry | str) -> None:
+    if draft.values.get("head") == "causal-lm":
+        draft.set("loss", loss, source)
 
 
-def train_on_pairs(draft: Draft, source: Entry | str, *, has_reference: bool) -> None:
-    """Each sample is a chosen and a rejected answer, which go through the model together."""
-    draft.values["batch_size"] *= 2
-    draft.sources["batch_size"] += ", twice for pairs"
-    draft.leave_out(source, ADDS_MUCH if has_reference and not draft.values.get("lora_rank") else ADDS)
+def use_liger(draft: Draft, entry: Entry, setting: str = "liger", value: object = True) -> None:
+    """For a model that Liger does not know, the tools go on without it."""
+    if draft.values.get("head") == "causal-lm" and draft.config.get("model_type") in _KNOWN_TO_LIGER:
+        draft.set(setting, value, entry)
+    else:
+        draft.leave_out(entry, SAVES_ACTIVATIONS)
+
+
+def train_on_pairs(draft: Draft, method: str, source: Entry | str) -> None:
+    """Every such method is sized as DPO, which runs two answers for each sample."""
+    draft.set("objective", "dpo", source)
+    if method in ("orpo", "simpo", "reward"):
+        draft.set("reference_model", "cached", f"{method}, which has none")
+    if method in ("kto", "reward"):
+        draft.leave_out(f"how {method} differs from DPO", EITHER)

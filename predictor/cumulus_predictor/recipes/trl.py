@@ -4,7 +4,7 @@ import re
 
 from cumulus_predictor.recipes import launcher, models, trainer
 from cumulus_predictor.recipes.draft import Draft
-from cumulus_predictor.recipes.gaps import EITHER, SAVES_ACTIVATIONS
+from cumulus_predictor.recipes.gaps import ADDS, EITHER, SAVES_ACTIVATIONS
 from cumulus_predictor.recipes.keys import Keys
 
 _RELEASE = (1, 20)
@@ -15,7 +15,10 @@ _HARMLESS = """
     beta label_smoothing disable_dropout f_divergence_type f_alpha_divergence_coef ld_alpha discopop_tau ref_model_*
     center_rewards_coefficient desirable_weight undesirable_weight max_prompt_length accelerator_config
 """
-_EFFECTS = {**trainer.EFFECTS, EITHER: f"{trainer.EFFECTS[EITHER]} precompute_ref_* sync_ref_model use_weighting"}
+_EFFECTS = {
+    **trainer.EFFECTS,
+    EITHER: f"{trainer.EFFECTS[EITHER]} precompute_ref_batch_size sync_ref_model use_weighting",
+}
 _MARKS = {
     "grpo": "reward_funcs reward_model_name_or_path num_generations max_completion_length use_vllm",
     "kto": "desirable_weight undesirable_weight",
@@ -34,12 +37,12 @@ def likely_task(keys: Keys) -> str:
 def read(draft: Draft, keys: Keys, task: str) -> None:
     if task not in ("sft", "dpo", "kto", "reward"):
         draft.refuse(f"`trl {task}`")
+    _read_model(draft, keys)
     # TRL hands the keys that it does not know to the launcher.
     launcher.read_launcher(draft, keys, is_accelerate="nproc_per_node" not in keys)
     release = tuple(map(int, re.findall(r"\d+", draft.installed("trl") or "")[:2]))
     if release and release < (1, 0):
         draft.leave_out(f"the other defaults of TRL {draft.installed('trl')}", EITHER)
-    _read_model(draft, keys)
     trainer.read_arguments(draft, keys)
     _read_data(draft, keys)
     draft.copy("gradient_checkpointing", keys["gradient_checkpointing activation_checkpointing"], True)
@@ -76,7 +79,7 @@ def _read_adapters(draft: Draft, keys: Keys, *, is_current: bool) -> None:
         draft.copy("lora_rank", keys["lora_r"], 16)
         draft.copy("lora_dropout", keys["lora_dropout"], 0.05)
         models.read_targets(draft, keys["lora_target_modules"])
-        models.read_saved_modules(draft, keys["lora_modules_to_save"])
+        draft.copy("modules_to_save", keys["lora_modules_to_save"])
     four, eight = keys["load_in_4bit"], keys["load_in_8bit"]
     if four.flag():
         draft.set("quantization", "nf4-dq" if keys["use_bnb_nested_quant"].flag() else "nf4", four)
@@ -89,18 +92,20 @@ def _read_adapters(draft: Draft, keys: Keys, *, is_current: bool) -> None:
 
 
 def _read_task(draft: Draft, keys: Keys, task: str, *, is_current: bool) -> None:
-    command, liger = f"the command trl {task}", keys["use_liger_kernel use_liger"]
-    if liger.flag():
-        draft.leave_out(liger, SAVES_ACTIVATIONS)
-    if task == "reward":
-        draft.set("head", "classification", command)
-    elif is_current and not keys["label_smoothing_factor"].is_on:
-        trainer.fuse_loss(draft, "the installed TRL")
-    elif liger.flag() and task == "sft":
-        trainer.fuse_loss(draft, liger)
-    elif not is_current:
-        draft.notes.append(
-            "All logits are counted. TRL 1.20 never holds them: if the job uses that, set loss to chunked."
-        )
     if task != "sft":
-        trainer.train_on_pairs(draft, command, has_reference=task != "reward")
+        trainer.train_on_pairs(draft, task, f"the command trl {task}")
+    if (cached := keys["precompute_ref_log_probs"]).flag():
+        draft.set("reference_model", "cached", cached)
+    if (liger := keys["use_liger_kernel use_liger"]).flag():
+        if task == "sft" or is_current:
+            trainer.use_liger(draft, liger)
+        else:
+            draft.leave_out(liger, SAVES_ACTIVATIONS)
+    if is_current and not (task == "sft" and keys["label_smoothing_factor"].is_on):
+        trainer.set_loss(draft, "tiled", "the installed TRL")
+    elif is_current:
+        draft.leave_out(keys["label_smoothing_factor"], ADDS)
+    elif task == "sft" and not draft.values.get("liger"):
+        draft.notes.append(
+            "This counts whole logits. TRL 1.20 makes them a tile at a time: for that, set loss to tiled."
+        )

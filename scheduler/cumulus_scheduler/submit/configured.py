@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import cumulus_predictor
@@ -54,18 +54,14 @@ def from_config(task: JobSpec, bundle: Bundle, home: Home, *, has_setup: bool) -
     runs_here = not (task.worker_image or task.requirements or has_setup)
     try:
         folder = bundle.root / bundle.start
-        recipe = read_command(invocation, command, folder, gpu_count=task.total_gpus, runs_here=runs_here)
+        recipe = read_command(invocation, folder, gpu_count=task.total_gpus, runs_here=runs_here)
         estimate = recipe.widened(cumulus_predictor.estimate(recipe.workload, home=home))
         digest = _digest([file for file in recipe.files if file not in bundle.sources.values()])
     except (CumulusError, OSError) as error:
         # The tool may well accept what Cumulus cannot read, so the job still runs.
-        return Configured(failure=printable(_redacted(str(error), task))[:_LONGEST_REASON].rstrip(". "))
-    notes = tuple(_redacted(note, task) for note in estimate.notes)
-    return Configured(replace(estimate, notes=notes), None, recipe.least_bytes(estimate), digest)
-
-
-def _redacted(text: str, task: JobSpec) -> str:
-    return Destination.from_environment({}, name="", hide=task.env.values()).redact(text)
+        reason = Destination.from_environment({}, name="", hide=task.env.values()).redact(str(error))
+        return Configured(failure=printable(reason)[:_LONGEST_REASON].rstrip(". "))
+    return Configured(estimate, None, recipe.least_bytes(estimate), digest)
 
 
 def _digest(files: list[Path]) -> str:

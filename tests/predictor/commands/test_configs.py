@@ -76,6 +76,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_answer(cumulus, saved):
         (f"{LORA}fsdp_config: [a]\n", "is not a set of settings"),
         (LORA.replace("lora_r: 8\n", ""), "Add lora_r"),
         (f"{LORA}rl: grpo\n", "Only a rehearsal can size grpo (rl in job.yml). Run `cumulus rehearse -- axolotl train"),
+        (f"{LORA}sweep: sizes.yml\n", "axolotl's own sweep"),
         ("distributed_type: FSDP\n", "after --accelerate-config"),
         ("- model: small\n", "after --from"),
         ("model_name_or_path: small\ntemplate: llama3\nexport_dir: out\n", "trains nothing"),

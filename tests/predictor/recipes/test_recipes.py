@@ -16,6 +16,9 @@ FACTORY = {"model_name_or_path": "llama-3.2-1b", "stage": "sft", "do_train": Tru
 TRL = {"model_name_or_path": "llama-3.2-1b"}
 LORA = {"adapter": "lora", "lora_r": 8}
 LIGER = ["axolotl.integrations.liger.LigerPlugin"]
+LIGERS_LAYERS = ("liger_rope", "liger_rms_norm", "liger_glu_activation")
+CUT = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
+CPU = {"device": "cpu"}
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +43,16 @@ def saved(name, values):
     return path
 
 
+def zero(stage, **more):
+    return {"deepspeed": {"zero_optimization": {"stage": stage, **more}}}
+
+
 def read(values, options=None, **files):
     return read_file(saved("job.yaml", values), options or {}, **files)
 
 
 def submitted(line, gpu_count=1, runs_here=True):
-    words = shlex.split(line)
-    return read_command(parse(words), words, Path(), gpu_count=gpu_count, runs_here=runs_here)
+    return read_command(parse(shlex.split(line)), Path(), gpu_count=gpu_count, runs_here=runs_here)
 
 
 def has(recipe, expected):
@@ -75,9 +81,30 @@ def gaps(recipe):
         (AXOLOTL | LORA | {"adapter": "qlora", "load_in_4bit": True}, "quantization=nf4-dq kbit_upcast=False"),
         (AXOLOTL | {"optimizer": "adamw_bnb_8bit"}, "optimizer=adamw-8bit"),
         (AXOLOTL | {"liger_fused_linear_cross_entropy": True}, "loss=standard"),
-        (AXOLOTL | {"liger_fused_linear_cross_entropy": True, "plugins": LIGER}, "loss=chunked"),
-        (AXOLOTL | {"fsdp_config": {"activation_checkpointing": True}}, "sharding=fsdp gradient_checkpointing=True"),
-        (AXOLOTL | {"deepspeed": {"zero_optimization": {"stage": 1}}}, "sharding=zero1"),
+        (AXOLOTL | {"liger_fused_linear_cross_entropy": True, "plugins": LIGER}, "loss=fused liger=False"),
+        (AXOLOTL | {"plugins": [*LIGER, CUT]} | dict.fromkeys(LIGERS_LAYERS, True), "loss=fused liger=True"),
+        (AXOLOTL | {"plugins": [CUT], "rl": "dpo"}, "objective=dpo loss=standard reference_model=None"),
+        (AXOLOTL | {"rl": "orpo"}, "objective=dpo reference_model=cached"),
+        (AXOLOTL | LORA | {"lora_modules_to_save": ["lm_head"]}, "modules_to_save=lm_head"),
+        (
+            AXOLOTL | {"fsdp_version": 1, "fsdp_config": {"fsdp_offload_params": True}},
+            "sharding=fsdp offload=parameters",
+        ),
+        (
+            AXOLOTL | zero(2, offload_optimizer=CPU, reduce_bucket_size=2e8),
+            "offload=optimizer zero_bucket_size=200000000",
+        ),
+        (AXOLOTL | zero(3, offload_optimizer=CPU, offload_param=CPU), "sharding=zero3 offload=parameters"),
+        (AXOLOTL | zero(3, offload_optimizer={"device": "none"}), "offload=none"),
+        (AXOLOTL | zero(3, reduce_bucket_size="auto"), f"zero_bucket_size={2048**2}"),
+        (FACTORY | {"stage": "dpo", "per_device_train_batch_size": 2}, "objective=dpo batch_size=2"),
+        (FACTORY | {"enable_liger_kernel": True}, "liger=True"),
+        (TRL | {"beta": 0.1, "precompute_ref_log_probs": True}, "objective=dpo reference_model=cached"),
+        (TRL | {"loss_type": "hinge"}, "objective=dpo"),
+        (TRL | {"loss_type": "dft"}, "objective=sft"),
+        (TRL | {"accelerate_config": "fsdp1"}, "sharding=fsdp"),
+        (AXOLOTL | {"fsdp_config": {"activation_checkpointing": True}}, "sharding=fsdp2 gradient_checkpointing=True"),
+        (AXOLOTL | zero(1), "sharding=zero1"),
         (FACTORY, "batch_size=8 sequence_length=2048 weights_dtype=bf16 gradient_checkpointing=True"),
         (FACTORY, "lora_rank=8 lora_targets=all-linear autocast_dtype=None"),
         (
@@ -116,6 +143,10 @@ def test_keys_and_defaults_mean_what_they_do_to_the_tool(values, expected):
         (AXOLOTL | LORA | {"load_in_4bit": True}, "load_in_4bit"),
         (AXOLOTL | LORA | {"lora_target_modules": r"layers\.\d+\.mlp"}, "lora_target_modules"),
         (AXOLOTL | {"fsdp_config": {"reshard_after_forward": False}}, "fsdp_config.reshard_after_forward"),
+        (AXOLOTL | zero(3, offload_param=CPU), "deepspeed.zero_optimization.offload_param.device"),
+        (AXOLOTL | zero(3, stage3_max_live_parameters=3e9), "deepspeed.zero_optimization.stage3_max_live_parameters"),
+        (FACTORY | {"enable_liger_kernel": True, "model_name_or_path": "gpt2"}, "enable_liger_kernel"),
+        (FACTORY | {"stage": "kto"}, "how kto differs from DPO"),
         (FACTORY | {"use_galore": True, "galore_rank": 4}, "use_galore"),
         (FACTORY | {"finetuning_type": "freeze"}, "finetuning_type"),
         (TRL | {"torch_compile": True}, "torch_compile"),
@@ -125,6 +156,22 @@ def test_keys_and_defaults_mean_what_they_do_to_the_tool(values, expected):
 )
 def test_what_is_not_modelled_is_named(values, named):
     assert gaps(read(values)) == [named]
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "grows"),
+    [
+        ({}, {"rl": "dpo"}, True),
+        (LORA, {"lora_modules_to_save": ["embed_tokens"]}, True),
+        ({}, {"plugins": [CUT]}, False),
+        (zero(2), zero(2, offload_optimizer=CPU), False),
+        ({}, {"fsdp_config": {"offload_params": True}}, False),
+    ],
+)
+def test_a_key_that_is_not_called_unmodelled_moves_the_estimate(before, change, grows):
+    small = AXOLOTL | {"base_model": "smollm2-135m", "sequence_len": 2048, "gradient_checkpointing": True} | before
+    old, new = (estimate(read(values, {"gpu_count": 2}).workload).allocated_bytes for values in (small, small | change))
+    assert new > 1.1 * old if grows else new < 0.9 * old
 
 
 def test_evaluation_in_larger_batches_gets_room_for_its_logits():
@@ -141,6 +188,11 @@ def test_accelerates_file_and_the_deepspeed_file_that_it_names():
     has(recipe, "sharding=zero3 gpu_count=4 autocast_dtype=bf16")
     assert list(map(str, recipe.files)) == ["job.yaml", "launch.yaml", "ds.json"]
     assert gaps(recipe) == ["zero_optimization.zero_hpz_partition_size"]
+
+
+def test_accelerate_starts_one_process_unless_it_distributes():
+    Path("launch.yaml").write_text("distributed_type: NO\nnum_processes: 8\n")
+    has(read(TRL, accelerate="launch.yaml"), "gpu_count=1")
 
 
 def test_a_named_file_is_found_beside_the_config_and_a_flag_replaces_it():
@@ -174,7 +226,7 @@ def test_trls_newer_savings_count_only_where_it_is_installed(install_trl):
     qlora = TRL | {"use_peft": True, "load_in_4bit": True}
     has(read(qlora), "loss=standard kbit_upcast=None adapter_dtype=None torch_version=None")
     install_trl("1.20.0")
-    has(recipe := read(qlora), "loss=chunked kbit_upcast=False adapter_dtype=bf16")
+    has(recipe := read(qlora), "loss=tiled kbit_upcast=False adapter_dtype=bf16")
     assert recipe.workload.torch_version
     has(submitted("trl sft --config job.yaml", runs_here=False), "loss=standard")
 
