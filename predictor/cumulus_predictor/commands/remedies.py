@@ -13,6 +13,7 @@ _GOALS: tuple[Verdict, ...] = ("tight", "fits")
 _MOST_PARTS = 1024
 _USUAL_RANK = 16
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64)
+_GPUS_IN_A_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -167,3 +168,5 @@ def _deeper_changes(job: Workload, half: str) -> Iterator[Change]:
     for count in _GPU_COUNTS:
         if count > job.gpu_count and job.mode == "training":
             yield Change(f"Shard the model over {count} GPUs", {"gpu_count": count, "sharding": "fsdp"})
+        elif job.gpu_count < count <= _GPUS_IN_A_NODE and job.mode == "serving":
+            yield Change(f"Split the model over {count} GPUs", {"gpu_count": count})
