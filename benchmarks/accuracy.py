@@ -18,7 +18,7 @@ import xgboost
 from matplotlib.figure import Figure
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
-from benchmarks import accuracy_peers
+from benchmarks import accuracy_peers, accuracy_replay
 from cumulus.errors import CumulusError, InputError
 from cumulus.text.console import JsonFlag, print_json, run_app
 from cumulus.units import GIB
@@ -35,9 +35,6 @@ METHODS = (
     *("formula", "trace", "xgboost alone", "computed", "unseen source", "unseen model", "swept"),
     *("fitcheck", "accelerate"),
 )
-
-_ARRIVED_RUNS = (0, 5, 10, 20)
-_SHUFFLES = 5
 
 app = typer.Typer(add_completion=False)
 
@@ -135,24 +132,6 @@ def verdict_table(runs: Sequence[MeasuredRun]) -> dict[str, dict[str, int]]:
     return dict(sorted(table.items()))
 
 
-def learning_curves(rows: pd.DataFrame) -> dict[str, dict[str, float]]:
-    """Mean error on a source's remaining runs, as its first runs arrive like a site's own history."""
-    curves = {}
-    for source, own in rows.groupby("source"):
-        if own["id"].nunique() <= _ARRIVED_RUNS[-1]:
-            continue
-        base = fit.fit_published(examples.trusted(rows[rows["source"] != source]))
-        errors: dict[int, list[float]] = {count: [] for count in _ARRIVED_RUNS}
-        for seed in range(_SHUFFLES):
-            order = random.Random(seed).sample(own["id"].unique().tolist(), own["id"].nunique())
-            rest = own[own["id"].isin(order[_ARRIVED_RUNS[-1] :])]
-            for count in _ARRIVED_RUNS:
-                trees = fit.fit_site(base, own[own["id"].isin(order[:count])])
-                errors[count].append(np.abs(np.expm1(fit.predict(trees, rest) - fit.log_ratio(rest))).mean())
-        curves[str(source)] = {f"{count} runs": round(100 * float(np.mean(errors[count])), 1) for count in errors}
-    return curves
-
-
 def draw(rows: pd.DataFrame, path: Path) -> None:
     figure = Figure(figsize=(6, 6), layout="constrained")
     axes = figure.subplots()
@@ -180,11 +159,18 @@ def main(
 ) -> None:
     runs = examples.table_runs(table)
     rows = predictions(runs, traces)
-    errors, bounds, verdicts, curves = error_table(rows), bound_table(rows), verdict_table(runs), learning_curves(rows)
+    replays = accuracy_replay.replayed(runs, examples.trusted(rows))
+    errors, bounds, verdicts, curves = (
+        error_table(rows),
+        bound_table(rows),
+        verdict_table(runs),
+        accuracy_replay.summary(replays),
+    )
     draw(rows, plot)
+    accuracy_replay.draw(replays, replay_plot := plot.with_stem(f"{plot.stem}-replay"))
     metrics = {f"{method}/{name}": value for method in METHODS for name, value in errors["all"][method].items()}
     metrics |= {f"bound/{name}": value for name, value in bounds["all, unseen source"].items()}
-    record_run("accuracy", {"table": table.name, "traces": traces}, metrics, [plot])
+    record_run("accuracy", {"table": table.name, "traces": traces}, metrics, [plot, replay_plot])
     if as_json:
         print_json({"errors": errors, "bounds": bounds, "verdicts": verdicts, "learning_curves": curves})
         return
@@ -199,7 +185,7 @@ def main(
     _show("The bound, in percent", bounds)
     _show("Verdicts for each run's own GPU", verdicts)
     _show("Mean error in percent, as an unseen source's runs arrive", curves)
-    print(f"\nThe plot is in {plot}.")
+    print(f"\nThe plots are in {plot} and {replay_plot}.")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 from cumulus.errors import CumulusError, InputError
 from cumulus.storage.home import Home
 from cumulus_predictor import formula, repeats
-from cumulus_predictor.correction.features import features
-from cumulus_predictor.correction.trees import Correction, current_correction, log_factor, spread
+from cumulus_predictor.correction.evidence import Scope
+from cumulus_predictor.correction.features import features, setting_features
+from cumulus_predictor.correction.site import current_site_model
+from cumulus_predictor.correction.trees import Correction, log_factor, shipped_correction, spread
+from cumulus_predictor.experience.misses import RecentRuns, widened
 from cumulus_predictor.kinds.factory.model import factory_model
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.footprint import Footprint, footprint
@@ -60,14 +63,23 @@ def estimate_all(
             plans[workload] = plan
         else:
             results[workload] = plan
-    correction, history = current_correction(home), repeats.MeasuredJobs(home)
+    site, history = current_site_model(home), repeats.MeasuredJobs(home)
+    recent = RecentRuns(home or Home.locate(), history, unlearned)
     computed = footprints(list(plans.values()), trace=trace, quick=quick or len(plans) > _MOST_REPLAYED)
     for (workload, plan), item in zip(plans.items(), computed, strict=True):
         if isinstance(item, CumulusError):
             results[workload] = item
         else:
-            results[workload] = history.estimate(plan, finish(plan, item, correction))
+            base, scope = finish(plan, item, shipped_correction()), Scope.of(plan)
+            learned = site.corrected(base, scope, setting_features(plan))
+            results[workload] = history.estimate(plan, widened(learned, base, recent.ratios(plan, scope)))
     return [results[workload] for workload in workloads]
+
+
+def unlearned(plans: Sequence[Plan]) -> list[Estimate | None]:
+    """Estimates that owe nothing to this site's history. None where there is none."""
+    pairs = zip(plans, footprints(plans), strict=True)
+    return [finish(plan, item, shipped_correction()) if isinstance(item, Footprint) else None for plan, item in pairs]
 
 
 def guarded(compute: Callable[..., _Result], subject: Workload | Plan, *more: Any) -> _Result | CumulusError:
@@ -120,18 +132,20 @@ def _swept(plans: Sequence[Plan]) -> dict[Plan, Footprint | CumulusError | None]
 def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
     """Apply what was learned from measurements, and add the bound."""
     factor = {name: math.exp(log_factor(correction.trees[name], row)) for name, row in features(plan, computed).items()}
-    tensors = {kind: round(size * factor["allocated"]) for kind, size in computed.peak.breakdown.items() if size}
-    allocated = sum(tensors.values())
+    tensors = {kind: size for kind, size in computed.peak.breakdown.items() if size}
+    # The tensors that were computed must be there, so learning only ever adds to them.
+    added = max(0, round(sum(tensors.values()) * (factor["allocated"] - 1)))
+    allocated = sum(tensors.values()) + added
     reserved = max(allocated, round(computed.reserved_bytes * factor["reserved"]))
     outside = max(computed.context_bytes // 2, round(computed.device_bytes * factor["device"]) - reserved)
     device = reserved + outside
     # Paged state moves to the host when the GPU is full, so it is no part of the minimum.
-    minimum = min(device, round(computed.capacity_bytes * factor["allocated"]) + computed.context_bytes)
+    minimum = min(device, computed.capacity_bytes + added + computed.context_bytes)
     margin = correction.sweep_margin if computed.method == "sweep" else correction.margin
     breakdown = dict(sorted(tensors.items(), key=lambda item: -item[1]))
     context = min(outside, computed.context_bytes)
     paged = min(outside - context, computed.paged_bytes)
-    rest = {name: size for name, size in ((PAGED, paged), (LEARNED, outside - context - paged)) if size}
+    rest = {name: size for name, size in ((PAGED, paged), (LEARNED, added + outside - context - paged)) if size}
     return Estimate(
         allocated_bytes=allocated,
         reserved_bytes=reserved,

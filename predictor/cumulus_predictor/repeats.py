@@ -88,7 +88,7 @@ def plan_of(profile: Profile, model: Model | None = None, *, offline: bool = Fal
 def from_profiles(profiles: Sequence[Profile], prior: Estimate | None) -> Estimate | None:
     profiles = _without_outliers([profile for profile in profiles if is_plausible(profile)][-_NEWEST_PROFILES:])
     finished = [profile for profile in profiles if _is_finished(profile)]
-    result = _measured(max(finished, key=_device_bytes), len(finished), prior) if finished else prior
+    result = as_estimate(max(finished, key=_device_bytes), len(finished), prior) if finished else prior
     for index, profile in enumerate(profiles):
         if not _is_finished(profile):
             # Once a later run has finished, an early stop no longer suggests that much more was to come.
@@ -136,7 +136,14 @@ def _limit_bytes(profile: Profile) -> int:
     return profile.gpu_total_bytes or (gpu.usable_bytes if gpu else 0)
 
 
-def _measured(profile: Profile, count: int, prior: Estimate | None = None) -> Estimate:
+def exhausted_bytes(profile: Profile) -> int:
+    """What it ran out of, unless it held so little of that that a neighbour may be to blame. Otherwise 0."""
+    limit = _limit_bytes(profile) if profile.oom else 0
+    held = profile.reserved_bytes or profile.device_bytes or profile.allocated_bytes or 0
+    return 0 if 0 < held < _OWN_FAULT * limit else limit
+
+
+def as_estimate(profile: Profile, count: int, prior: Estimate | None = None) -> Estimate:
     """The quantities that the profile lacks are in the proportions of `prior`."""
     cache_factor = prior.reserved_bytes / max(1, prior.allocated_bytes) if prior else 1.0
     headroom = _HEADROOM
@@ -160,7 +167,7 @@ def _measured(profile: Profile, count: int, prior: Estimate | None = None) -> Es
 
 
 def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estimate:
-    reached = _measured(profile, 1)
+    reached = as_estimate(profile, 1)
     # The allocation that failed is in no figure, so what the job was allowed says more than what it had.
     passed = max(reached.device_bytes, _limit_bytes(profile) if profile.oom else 0)
     bound = round(passed * growth)
@@ -172,10 +179,8 @@ def _raised(estimate: Estimate | None, profile: Profile, growth: float) -> Estim
 
 
 def _beyond_limit(estimate: Estimate, profile: Profile) -> Estimate:
-    """The job needs more than it ran out of, unless it held so little of that that a neighbour may be to blame."""
-    limit = _limit_bytes(profile)
-    held = profile.reserved_bytes or profile.device_bytes or profile.allocated_bytes or 0
-    if estimate.minimum_bytes > limit or 0 < held < _OWN_FAULT * limit:
+    """The job needs more than it ran out of."""
+    if estimate.minimum_bytes > (limit := exhausted_bytes(profile)):
         return estimate
     missing = max(0, limit + MIB - estimate.device_bytes)
     return replace(

@@ -140,7 +140,7 @@ def test_a_fit_resumes_to_the_same_weights(upgrade, tmp_path):
     assert resumed.stdout == undisturbed.stdout
 
 
-def test_the_history_and_the_sites_model_give_the_same_answers(upgrade, cluster):
+def test_the_history_is_kept_and_learned_from_again(upgrade, cluster):
     def predicted(batch_size):
         return cluster.json("predict", "gpt2", "-b", batch_size, "-s", 512, "--gpu", "a100", "--no-advice")
 
@@ -152,9 +152,12 @@ def test_the_history_and_the_sites_model_give_the_same_answers(upgrade, cluster)
     before = predicted(12), predicted(4), cluster.json("history", "list")
     upgrade()
 
-    assert (predicted(12), predicted(4), cluster.json("history", "list")) == before
+    assert cluster.json("history", "list") == before[2]
+    assert (predicted(4)["method"], predicted(4)["allocated_bytes"]) == ("history", before[1]["allocated_bytes"])
+    assert predicted(12)["required_bytes"] > 1.1 * untaught["required_bytes"]
+    assert cluster.json("train", "--if-due")["adopted"]
+    assert predicted(12)["allocated_bytes"] == pytest.approx(before[0]["allocated_bytes"], rel=0.03)
     assert before[0]["allocated_bytes"] > 1.05 * untaught["allocated_bytes"]
-    assert before[1]["method"] == "history"
 
 
 @pytest.mark.parametrize(

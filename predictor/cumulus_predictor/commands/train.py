@@ -36,4 +36,4 @@ def train(
     else:
         print(refit.summary)
         if refit.error_before is not None and refit.error_after is not None:
-            print(f"Mean error on runs left out: {refit.error_before:.1%} before, {refit.error_after:.1%} refitted.")
+            print(f"Mean error on runs left out: {refit.error_before:.1%} without trees, {refit.error_after:.1%} with.")

@@ -1,14 +1,16 @@
-"""What the trees may look at: settings and computed shares, never a name of a model or of a source."""
+"""What the trees may look at: settings and computed shares. Only a site's trees also see names, such as the GPU's."""
 
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from cumulus_predictor.correction.evidence import DIMENSIONS, Scope
 from cumulus_predictor.kinds.workload import SETTINGS
 from cumulus_predictor.memory.footprint import Footprint
-from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, LOGITS
+from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, LOGITS, WEIGHTS
 from cumulus_predictor.plan import Plan
+from cumulus_predictor.result import Estimate
 
 QUANTITIES = ("allocated", "reserved", "device")
 
@@ -28,7 +30,7 @@ def features(plan: Plan, footprint: Footprint) -> dict[str, list[float]]:
     """
     breakdown = footprint.peak.breakdown
     lasting = {
-        **{feature: derive(getattr(plan.workload, name)) for feature, (name, derive) in _OF_SETTINGS.items()},
+        **setting_features(plan),
         plan.model.kind: True,
         "traced": footprint.method == "trace",
         "capability": plan.gpu.capability[0],
@@ -43,6 +45,20 @@ def features(plan: Plan, footprint: Footprint) -> dict[str, list[float]]:
     }
     whole = as_row(lasting | sizes)
     return {"allocated": as_row(lasting), "reserved": whole, "device": whole}
+
+
+def setting_features(plan: Plan) -> dict[str, float]:
+    return {feature: float(derive(getattr(plan.workload, name))) for feature, (name, derive) in _OF_SETTINGS.items()}
+
+
+def site_features(quantity: str, estimate: Estimate, scope: Scope, settings: Mapping[str, float]) -> dict[str, float]:
+    """By name, with each part of the breakdown. As in `features`, allocated bytes get none that grow with the batch."""
+    names = {f"{name}={getattr(scope, name)}": 1.0 for name in DIMENSIONS}
+    lasting = {**settings, **names, "log_weights": round(math.log2(1 + estimate.breakdown.get(WEIGHTS, 0)))}
+    if quantity == "allocated":
+        return lasting
+    shares = {f"share of {part}": size / estimate.device_bytes for part, size in estimate.breakdown.items()}
+    return {**lasting, **shares, "log_bytes": math.log2(estimate.device_bytes)}
 
 
 def as_row(known: Mapping[str, float]) -> list[float]:

@@ -4,13 +4,11 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cumulus.errors import CumulusError, NewerFormatError
 from cumulus.storage.files import read_record
-from cumulus.storage.home import Home
 from cumulus.units import GIB
 from cumulus_predictor.correction.features import FEATURES, SHIPPED_MODEL
 
@@ -52,43 +50,16 @@ class Correction:
     shipped_digest: str = ""
     """Identifies the shipped examples, and with them the formula that this model corrects."""
     profile_ids: list[str] = field(default_factory=list)
-    """The site's profiles that it learned from."""
+    """Only a site's model of version 1 has any."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def site_model_path(home: Home | None = None) -> Path:
-    return (home or Home.locate()).predictor / "model.json"
-
-
+@cache
 def shipped_correction() -> Correction:
-    return _read(SHIPPED_MODEL, 0)
-
-
-def current_correction(home: Home | None = None) -> Correction:
-    """The site's model, unless there is none or it was fitted to another release's formula."""
-    shipped, path = shipped_correction(), site_model_path(home)
-    try:
-        site = _read(path, path.stat().st_mtime_ns)
-    except (OSError, CumulusError, TypeError):
-        return shipped  # The next refit replaces a damaged file; estimates need not wait for that.
-    return site if (site.shipped_digest, site.features) == (shipped.shipped_digest, shipped.features) else shipped
+    return read_correction(SHIPPED_MODEL)
 
 
 def read_correction(path: Path) -> Correction:
     return Correction(**read_record(path, FORMAT_VERSION) or {})
-
-
-@lru_cache(maxsize=4)
-def _read(path: Path, _stamp: int) -> Correction:
-    return read_correction(path)
-
-
-def check_replaceable() -> None:
-    """A damaged site model may be overwritten, but not a newer release's."""
-    try:
-        read_record(site_model_path(), FORMAT_VERSION)
-    except CumulusError as error:
-        if isinstance(error, NewerFormatError):
-            raise

@@ -1,21 +1,19 @@
 """Measured runs beside what the formula or the trace computes for them: the rows that the model learns from."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from cumulus.errors import CumulusError, InputError
-from cumulus.profiles.profile import Profile
 from cumulus_predictor import estimation
 from cumulus_predictor.correction.features import FEATURES, QUANTITIES, computed_bytes, features
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.footprint import Footprint
 from cumulus_predictor.plan import Plan
-from cumulus_predictor.repeats import is_plausible
 
 SHIPPED_EXAMPLES = Path(__file__).with_name("examples.csv")
 _TRUSTED_GRADES = ("A", "B")
@@ -44,13 +42,14 @@ def trusted(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[~rows["oom"].astype(bool) & ratios.between(1 / 3, 3)]
 
 
-def table_runs(path: Path) -> list[MeasuredRun]:
-    """The measurement table's runs of a trusted grade."""
+def table_runs(path: Path, sources: Collection[str] = ()) -> list[MeasuredRun]:
+    """The measurement table's runs of a trusted grade, from those sources or from all."""
     with path.open(newline="", encoding="utf-8-sig") as stream:
         table = csv.DictReader(stream, restval="")
         if missing := [name for name in _RECORD_COLUMNS if name not in (table.fieldnames or ())]:
             raise InputError("table", str(path), f"has no column {missing[0]}", "Lay it out as data/measurements.csv.")
         records = {str(index): record for index, record in enumerate(table) if record["grade"] in _TRUSTED_GRADES}
+    records = {index: record for index, record in records.items() if not sources or record["source"] in sources}
     plans = [Plan(Workload.from_dict(record)) for record in records.values()]
     runs = []
     for (index, record), plan, footprint in zip(records.items(), plans, estimation.footprints(plans), strict=True):
@@ -68,30 +67,6 @@ def table_examples(runs: Sequence[MeasuredRun]) -> pd.DataFrame:
         labels = {"id": run.id, "oom": False, "source": run.record["source"], "model": run.plan.model.name}
         rows += _rows(run.plan, run.footprint, measured, labels)
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def site_examples(profiles: Sequence[Profile]) -> pd.DataFrame:
-    """The same for profiles. After an out-of-memory error, `measured` is only a lower bound."""
-    usable = [(profile, plan) for profile in profiles if (plan := _plan(profile))]
-    rows: list[dict[str, Any]] = []
-    for (profile, plan), footprint in zip(usable, estimation.footprints([plan for _, plan in usable]), strict=True):
-        if not isinstance(footprint, CumulusError):
-            measured = {name: figure for name in QUANTITIES if (figure := getattr(profile, f"{name}_bytes"))}
-            labels = {"id": profile.id, "oom": profile.oom, "source": "site", "model": plan.model.name}
-            rows += _rows(plan, footprint, measured, labels)
-    return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def _plan(profile: Profile) -> Plan | None:
-    if not (isinstance(profile.workload, dict) and is_plausible(profile) and (profile.complete or profile.oom)):
-        return None
-    try:
-        workload = Workload.from_dict(profile.workload)
-        plan = Plan(replace(workload, gpu=workload.gpu or profile.gpu_name))
-    except CumulusError:
-        return None
-    # Against a guessed batch or shape, the error would be the guess's and not the formula's.
-    return None if plan.model.sketched or "batch_size" in plan.assumed else plan
 
 
 def _rows(

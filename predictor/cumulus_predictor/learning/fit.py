@@ -32,8 +32,6 @@ _MOST_FOLDS = 50
 _COMMON = {"objective": "reg:absoluteerror", "base_score": 0.0, "nthread": 1, "seed": 0}
 # Deeper trees learn each source's own habits, and then do worse on a source that they have not seen.
 _PUBLISHED = {"max_depth": 1, "eta": 0.1, "min_child_weight": 10}, 10
-# A site's own habits are just what its trees are for.
-_SITE = {"max_depth": 2, "eta": 0.3, "min_child_weight": 3}, 15
 
 
 def log_ratio(rows: pd.DataFrame) -> "pd.Series[float]":
@@ -79,10 +77,6 @@ def fit_published(rows: pd.DataFrame) -> Trees:
     expected = out_of_fold(rows, rows["source"], lambda seen: _boosted(none, seen, _PUBLISHED))
     gains = (log_ratio(rows).abs() - (log_ratio(rows) - expected).abs()).groupby(rows["measures"]).mean()
     return _boosted(none, rows[rows["measures"].isin(gains.index[gains > 0])], _PUBLISHED)
-
-
-def fit_site(base: Trees, rows: pd.DataFrame) -> Trees:
-    return _boosted(base, examples.trusted(rows), _SITE)
 
 
 def out_of_fold(

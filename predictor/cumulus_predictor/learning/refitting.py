@@ -48,7 +48,7 @@ def refit_now() -> "Refit":
 
 def forget(ids: Collection[str]) -> None:
     """Remove these profiles. The site's model goes first, and the next refit is due at once."""
-    from cumulus_predictor.correction.trees import check_replaceable, site_model_path
+    from cumulus_predictor.correction.site import check_replaceable, site_model_path
 
     with _lock(home := Home.locate()):
         check_replaceable()
@@ -66,23 +66,29 @@ def _described_profiles() -> int:
 
 
 def _is_due(home: Home) -> bool:
+    from cumulus_predictor.correction.site import is_outdated
+
     try:
         seen = (read_record(home.predictor / "refit.json", FORMAT_VERSION) or {}).get("profiles", 0)
     except NewerFormatError:
         return False
     except CumulusError:
         seen = 0
-    return bool(abs(_described_profiles() - seen) >= max(_FEWEST_NEW_PROFILES, _SMALLEST_GROWTH * seen))
+    return is_outdated(home) or bool(
+        abs(_described_profiles() - seen) >= max(_FEWEST_NEW_PROFILES, _SMALLEST_GROWTH * seen)
+    )
 
 
 def _refit(home: Home) -> "Refit":
-    from cumulus_predictor.correction.trees import check_replaceable
+    from cumulus_predictor.correction.site import check_replaceable, is_outdated, site_model_path
     from cumulus_predictor.learning.runs import record_run
     from cumulus_predictor.learning.site import refit
 
     check_replaceable()
     # Written first, so that a history which makes the fit fail is not tried again after every job.
     write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
+    if is_outdated(home):
+        site_model_path(home).unlink()
     result = refit()
     if result.error_before is not None:
         record_run("refit", {"adopted": result.adopted, "reason": result.reason}, result.figures())

@@ -1,25 +1,26 @@
-"""Refits the model with this site's history, and keeps the result only if it validates better."""
+"""Refits the site's model from its history, and keeps the result only if it validates better than none."""
 
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import pandas as pd
-
 from cumulus.profiles.history import History
+from cumulus.profiles.profile import Profile
 from cumulus.storage.files import write_record
-from cumulus_predictor.correction.trees import FORMAT_VERSION, current_correction, shipped_correction, site_model_path
-from cumulus_predictor.learning import examples, fit
+from cumulus_predictor import estimation, repeats
+from cumulus_predictor.correction.evidence import Scope, is_described, least_bytes
+from cumulus_predictor.correction.features import QUANTITIES, setting_features
+from cumulus_predictor.correction.site import FORMAT_VERSION, current_site_model, site_model_path, size_of
+from cumulus_predictor.correction.trees import shipped_correction
+from cumulus_predictor.learning.site_trees import FEWEST_WORKLOADS, Example, newest, validated
 
 _NEWEST_PROFILES = 2000
-_FEWEST_WORKLOADS = 3
-_FOLDS = 5
-_LARGEST_COUNTED_ERROR = 0.5
+_ABSURD_RATIO = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Refit:
-    """Errors are means of |log(measured / predicted)| on the site's runs, each left out of the fit that predicts it."""
+    """Errors are means of |log(measured / predicted)| on runs left out of the fit, without and with the trees."""
 
     adopted: bool
     reason: str
@@ -34,7 +35,7 @@ class Refit:
     @property
     def summary(self) -> str:
         profiles = f"{self.profiles:,} profile{'s' * (self.profiles != 1)}"
-        verdict = "Adopted a new" if self.adopted else "Kept the current"
+        verdict = "Adopted a new" if self.adopted else "Adopted no new"
         return f"{verdict} model: {self.reason}.\nThe history has {profiles} to learn from."
 
     def figures(self) -> dict[str, float]:
@@ -42,36 +43,38 @@ class Refit:
 
 
 def refit() -> Refit:
-    site = examples.site_examples(History().profiles()[-_NEWEST_PROFILES:])
-    finished = examples.trusted(site)
-    profiles, groups = finished["id"].nunique(), _workloads(site)
-    if groups[finished.index].nunique() < _FEWEST_WORKLOADS:
-        reason = f"validation needs finished runs of at least {_FEWEST_WORKLOADS} different workloads"
-        return Refit(adopted=False, reason=reason, profiles=profiles)
-
-    fit_site, known = partial(fit.fit_site, shipped_correction().trees), current_correction().profile_ids
-    expected = fit.out_of_fold(site, groups, fit_site, _FOLDS)
-    # The incumbent would be flattered on runs that it has seen, so it is refitted on the same folds without the new.
-    expected_before = fit.out_of_fold(site, groups, lambda seen: fit_site(seen[seen["id"].isin(known)]), _FOLDS)
-    before, after = (
-        float((fit.log_ratio(site) - values)[finished.index].abs().clip(upper=_LARGEST_COUNTED_ERROR).mean())
-        for values in (expected_before, expected)
+    """A model that the history no longer supports is removed."""
+    profiles = sorted(History().profiles(), key=lambda profile: profile.recorded_at)
+    examples = newest(list(_examples(profiles[-_NEWEST_PROFILES:])))
+    if len({example.workload for example in examples}) < FEWEST_WORKLOADS:
+        site_model_path().unlink(missing_ok=True)
+        reason = f"validation needs finished runs of at least {FEWEST_WORKLOADS} different workloads with known sizes"
+        return Refit(adopted=False, reason=reason, profiles=len(examples))
+    model, before, after = validated(examples)
+    adopted = bool(model.trees) and model != current_site_model()
+    if adopted:
+        write_record(site_model_path(), model.to_dict(), FORMAT_VERSION)
+    elif not model.trees:
+        site_model_path().unlink(missing_ok=True)
+    reason = "it validates better" if adopted else "nothing is new" if model.trees else "trees validate no better"
+    margin = shipped_correction().margin if adopted else None
+    return Refit(
+        adopted=adopted, reason=reason, profiles=len(examples), error_before=before, error_after=after, margin=margin
     )
-    result = Refit(
-        adopted=False, reason="it validates no better", profiles=profiles, error_before=before, error_after=after
-    )
-    if after >= before:
-        return result
-
-    # An out-of-memory run counts for the bound only where it had already passed its estimate.
-    exceeded = site["oom"].astype(bool) & (fit.log_ratio(site) > expected)
-    counted = site.assign(held_out=expected)[site.index.isin(finished.index) | exceeded]
-    errors = pd.concat([examples.shipped_examples(), counted], ignore_index=True)
-    correction = fit.calibrated(fit_site(site), errors, profile_ids=finished["id"].unique().tolist())
-    write_record(site_model_path(), correction.to_dict(), FORMAT_VERSION)
-    return replace(result, adopted=True, reason="it validates better", margin=correction.margin)
 
 
-def _workloads(site: pd.DataFrame) -> "pd.Series[str]":
-    """Ranks and repeats of one job are near copies, so they are left out together."""
-    return site["model"].astype(str) + "/" + site.groupby("id")["computed"].transform("min").astype(str)
+def _examples(profiles: Sequence[Profile]) -> Iterator[Example]:
+    """Of the runs that finished, say what they ran, and have figures that are not absurd."""
+    finished = (profile for profile in profiles if profile.complete and not profile.oom)
+    pairs = [(profile, repeats.plan_of(profile)) for profile in finished if repeats.is_plausible(profile)]
+    runs = [(profile, plan) for profile, plan in pairs if plan and is_described(plan)]
+    plans = {plan.workload: plan for _, plan in runs}
+    estimates = dict(zip(plans, estimation.unlearned(list(plans.values())), strict=True))
+    for profile, plan in runs:
+        estimate = estimates[plan.workload]
+        if estimate is None or repeats.is_below(profile, least_bytes(plan, estimate.breakdown)):
+            continue
+        measured = {name: size for name in QUANTITIES if (size := size_of(profile, name))}
+        if all(1 / _ABSURD_RATIO < size / size_of(estimate, name) < _ABSURD_RATIO for name, size in measured.items()):
+            settings = setting_features(plan)
+            yield Example(id=profile.id, scope=Scope.of(plan), settings=settings, estimate=estimate, measured=measured)

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import cumulus_predictor
 from cumulus.storage.home import Home
 from cumulus.units import GIB, format_size
+from cumulus_predictor.experience import arguments
 from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.placement.records import Request
 
 if TYPE_CHECKING:
+    from cumulus_predictor import Estimate
     from cumulus_scheduler.submit.configured import Configured
     from cumulus_scheduler.submit.rehearser import Rehearser
 
@@ -23,6 +27,8 @@ class Sizing:
     explanation: str
     estimate: dict[str, Any] | None = None
     workload: dict[str, Any] | None = None
+    script: tuple[str, dict[str, int]] | None = None
+    """What it shares with submissions at other batch sizes and lengths, and its own sizes."""
 
 
 def fingerprint(spec: JobSpec, code_digest: str) -> str:
@@ -39,8 +45,11 @@ def size_job(
     home: Home,
     rehearser: "Rehearser | None" = None,
     configured: "Configured | None" = None,
+    code_digest: str | None = None,
 ) -> Sizing:
-    """By the first of: the user's figure, the job's measured peak, a rehearsal, its hints or its config, whole GPUs."""
+    """By the first of: the user's figure, the job's measured peak, a rehearsal, its hints or its config, the runs of
+    its script at other sizes, whole GPUs.
+    """
     workload = prior = failure = None
     source = "its hints"
     if spec.gpu_count and (spec.model_architecture or spec.training_config):
@@ -56,6 +65,9 @@ def size_job(
     repeat = (
         cumulus_predictor.estimate_repeat(fingerprint, prior, home=home) if spec.gpu_count and not failure else None
     )
+    script = _script(spec, code_digest) if code_digest and spec.gpu_count and not configured else None
+    if script and not (repeat or prior or failure) and spec.vram_gb is None:
+        source, prior = "its script's runs with other arguments", _from_other_runs(home, *script)
     best = repeat or prior
     vram_bytes = minimum_bytes = None
     if not spec.gpu_count:
@@ -84,7 +96,35 @@ def size_job(
         gpu_models=spec.gpu_models,
         num_nodes=spec.num_nodes,
     )
-    return Sizing(request, explanation, best.to_dict() if best else None, workload.to_dict() if workload else None)
+    estimate = best.to_dict() if best else None
+    return Sizing(request, explanation, estimate, workload.to_dict() if workload else None, script)
+
+
+def _script(spec: JobSpec, code_digest: str) -> tuple[str, dict[str, int]] | None:
+    command = [spec.command] if isinstance(spec.command, str) else spec.command
+    rest, sizes = arguments.split([*command, *spec.args])
+    shared = json.dumps([rest, fingerprint(replace(spec, args=[], command=command[:1]), code_digest)])
+    return (hashlib.sha256(shared.encode()).hexdigest()[:32], sizes) if sizes else None
+
+
+def _from_other_runs(home: Home, key: str, sizes: dict[str, int]) -> "Estimate | None":
+    from cumulus_predictor.experience.scripts import Script
+
+    script = Script(home, key)
+    estimate = script.estimate(sizes)
+    return estimate if estimate and script.has_room_for(estimate) else None
+
+
+def remember(home: Home, sizings: Iterable[tuple[str, Sizing]]) -> None:
+    """Note the sizes behind each fingerprint, so that what it measures can size its script's other runs."""
+    if not (noted := [(key, sizing.script) for key, sizing in sizings if sizing.script]):
+        return
+    from cumulus_predictor.experience.scripts import Script
+
+    scripts = {name: Script(home, name) for _, (name, _) in noted}
+    with suppress(OSError):  # Without the notes, those only get whole GPUs.
+        for key, (name, sizes) in noted:
+            scripts[name].remember(key, sizes)
 
 
 def resized(job: Job, home: Home) -> Job:

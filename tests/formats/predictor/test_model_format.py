@@ -5,17 +5,21 @@ from pathlib import Path
 import pytest
 
 from cumulus.errors import NewerFormatError
+from cumulus.storage.files import read_as
 from cumulus_predictor import Workload, estimate, refit_if_due
-from cumulus_predictor.correction.trees import log_factor, read_correction, shipped_correction, site_model_path
+from cumulus_predictor.correction.site import site_model_path
+from cumulus_predictor.correction.trees import log_factor, read_correction, shipped_correction
+from cumulus_predictor.experience import misses
+from cumulus_predictor.experience.misses import Baseline
 from cumulus_predictor.learning.refitting import refit_now
 
 FOLDER = Path(__file__).parent
 JOB = Workload(model="distilgpt2", batch_size=1, sequence_length=64)
 
 
-def install(**changes):
+def install(version=2, **changes):
     site_model_path().parent.mkdir(parents=True)
-    site_model_path().write_text(json.dumps(json.loads((FOLDER / "model-v1.json").read_text()) | changes))
+    site_model_path().write_text(json.dumps(json.loads((FOLDER / f"model-v{version}.json").read_text()) | changes))
 
 
 def test_a_version_1_model_opens():
@@ -37,9 +41,22 @@ def test_a_site_model_for_another_formula_is_set_aside():
     assert estimate(JOB) == before
 
 
+def test_a_version_1_site_model_is_set_aside_and_makes_a_refit_due(home):
+    before = estimate(JOB)
+    install(1, shipped_digest=shipped_correction().shipped_digest)
+    home.history.touch()
+    assert estimate(JOB) == before
+    assert refit_if_due() is not None
+    assert refit_if_due() is None
+
+
+def test_a_version_1_baseline_opens():
+    assert read_as(Baseline, FOLDER / "baseline-v1.json", misses.FORMAT_VERSION) == Baseline(1000, 2000, 3000)
+
+
 def test_a_newer_model_is_refused_by_a_refit_and_left_untouched():
     before = estimate(JOB)
-    install(format_version=2, shipped_digest=shipped_correction().shipped_digest)
+    install(format_version=3, shipped_digest=shipped_correction().shipped_digest)
     content = site_model_path().read_bytes()
     with pytest.raises(NewerFormatError, match="Upgrade"):
         refit_now()

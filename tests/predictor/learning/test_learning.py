@@ -13,7 +13,8 @@ from cumulus.tracking.events import read_events
 from cumulus.units import GIB
 from cumulus_predictor import Workload, estimate, estimate_repeat, refit_if_due
 from cumulus_predictor.correction.features import FEATURES
-from cumulus_predictor.correction.trees import log_factor, shipped_correction, site_model_path
+from cumulus_predictor.correction.site import site_model_path
+from cumulus_predictor.correction.trees import log_factor, shipped_correction
 from cumulus_predictor.learning import examples, fit
 from cumulus_predictor.learning.refitting import refit_now
 from cumulus_predictor.learning.validation import out_of_fold
@@ -78,9 +79,10 @@ def test_the_stored_trees_give_xgboosts_own_predictions():
 def test_a_refit_learns_the_sites_bias_despite_one_absurd_profile(home):
     before = estimate(job(20))
     profiles = [made_up_profile(job(size), 1.2) for size in range(1, 13)]
+    absurd = [made_up_profile(job(13), 2.9), made_up_profile(job(14), 1e6)]
     History().add([*profiles[:4]])
     assert refit_if_due() is None
-    History().add([*profiles[4:], made_up_profile(job(13), 2.9), made_up_profile(job(14), 1e6)])
+    History().add([*profiles[4:], *absurd])
     result = refit_if_due()
     assert result.adopted
     assert result.error_after < result.error_before
