@@ -122,8 +122,12 @@ def _restored(*, runs: list[dict[str, Any]] | None = None, **others: Any) -> Sit
         return SiteModel()
     if not set(others["trees"]) <= set(QUANTITIES):
         raise ValueError("it has trees for an unknown quantity")
-    scopes = (Scope(**{**run["scope"], "assumed": tuple(run["scope"]["assumed"])}) for run in runs)
-    return SiteModel(runs=[Run(**run | {"scope": scope}) for run, scope in zip(runs, scopes, strict=True)], **others)
+    return SiteModel(runs=[_restored_run(**run) for run in runs], **others)
+
+
+def _restored_run(*, scope: dict[str, Any], **others: Any) -> Run:
+    values: dict[str, Any] = {**scope, "assumed": tuple(scope["assumed"])}
+    return Run(scope=Scope(**values), **others)
 
 
 def current_site_model(home: Home | None = None) -> SiteModel:
