@@ -41,7 +41,7 @@ def log_ratio(rows: pd.DataFrame) -> "pd.Series[float]":
 def fit_booster(
     rows: pd.DataFrame, labels: "pd.Series[float]", settings: tuple[dict[str, Any], int]
 ) -> xgboost.Booster:
-    data = xgboost.DMatrix(rows[list(FEATURES)].to_numpy(float), label=labels.to_numpy())
+    data = xgboost.DMatrix(rows[list(FEATURES)].to_numpy(float), label=labels.to_numpy(), nthread=1)
     return xgboost.train({**_COMMON, **settings[0]}, data, settings[1])
 
 
