@@ -36,8 +36,8 @@ def refit_if_due() -> "Refit | None":
 
 
 def refit_in_background(home: Home) -> None:
-    """A machine that only measures may lack XGBoost. Its profiles are learned from wherever they are imported."""
-    if find_spec("xgboost"):
+    """A machine that only measures may lack pandas. Its profiles are learned from wherever they are imported."""
+    if find_spec("pandas"):
         start_detached(__name__, home=home, log=home.predictor / "refit.log")
 
 
@@ -81,14 +81,17 @@ def _is_due(home: Home) -> bool:
 
 def _refit(home: Home) -> "Refit":
     from cumulus_predictor.correction.site import check_replaceable, is_outdated, site_model_path
-    from cumulus_predictor.learning.runs import record_run
-    from cumulus_predictor.learning.site import refit
+    from cumulus_predictor.learning.library import provide_xgboost
 
     check_replaceable()
     # Written first, so that a history which makes the fit fail is not tried again after every job.
     write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
     if is_outdated(home):
         site_model_path(home).unlink()
+    provide_xgboost(home)
+    from cumulus_predictor.learning.runs import record_run
+    from cumulus_predictor.learning.site import refit
+
     result = refit()
     if result.error_before is not None:
         record_run("refit", {"adopted": result.adopted, "reason": result.reason}, result.figures())
