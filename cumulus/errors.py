@@ -1,6 +1,7 @@
 """The errors that Cumulus raises on purpose. Commands print these without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 _LONGEST_QUOTE = 200
@@ -40,3 +41,8 @@ def suggest(value: object, choices: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     more = ", ..." if len(names) > _MOST_CHOICES_LISTED else "."
     return f"Use one of: {', '.join(names[:_MOST_CHOICES_LISTED])}{more}"
+
+
+def hide_passwords(text: str) -> str:
+    """Those in URLs."""
+    return re.sub(r"(://[^\s/:@]*:)[^\s/@]+(?=@)", r"\1[hidden]", text)

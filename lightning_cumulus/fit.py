@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from cumulus.errors import InputError
+from cumulus.errors import InputError, hide_passwords
 from cumulus.process.ranks import global_rank
 from cumulus.process.signals import StopFlag
 from cumulus.runs.run import Run
@@ -125,7 +125,7 @@ class Fit:
         """All ranks call this."""
         written = self.saving and self.saving.writer.newest
         folder = written or (self.opened.newest and self.opened.newest.location)
-        return self.ranks.from_first(lambda: folder and (folder / MAIN_FILE).url)
+        return self.ranks.from_first(lambda: folder and (folder / MAIN_FILE).address)
 
     def leave_ranks(self) -> None:
         """A launcher that sees one rank exit kills the others, so none leaves before all are done."""
@@ -160,7 +160,7 @@ class Fit:
             self._where, checkpoint = str(path), later or load()
             self._accept(checkpoint, is_own=False, base=dict)
         else:
-            self._where, self.is_restoring = (newest.location / MAIN_FILE).url, True
+            self._where, self.is_restoring = (newest.location / MAIN_FILE).address, True
             with Generators().preserved():
                 checkpoint = self._layout.read(newest)
             self._accept(checkpoint, is_own=True, base=lambda: load()["state_dict"] if path else {})
@@ -268,7 +268,7 @@ class Fit:
     def _announce_resume(self, stage: Stage, notices: list[str]) -> None:
         place = f"epoch {self._trainer.current_epoch}, batch {self._internals.batches_done}"
         place = "the end of this fit" if stage == "finished" else f"{place} (step {self._trainer.global_step})"
-        logger.warning("Resuming at %s from %s.%s", place, self._where, self._how_to_start_afresh())
+        logger.warning("Resuming at %s from %s.%s", place, hide_passwords(self._where), self._how_to_start_afresh())
         self.opened.attempt.events.note(f"resumed at {place}")
         for notice in notices:
             logger.warning(notice)

@@ -9,15 +9,21 @@ from typing import IO, Literal, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
-from cumulus.errors import CumulusError, InputError
-from cumulus.storage.files import expand_home
+from cumulus.errors import CumulusError, InputError, hide_passwords
+from cumulus.storage.files import expand_home, replacing
+
+_PART_BYTES = 64 * 2**20
+"""S3 takes 10,000 parts, so a file may have 625 GiB."""
 
 
 @dataclass(frozen=True)
 class Location:
     filesystem: fsspec.AbstractFileSystem
     path: str
+    address: str
+    """What `parse` takes, as the user wrote it. fsspec's own leaves out the host, the account and any chain."""
 
     @classmethod
     def parse(cls, name: str, url: "str | os.PathLike[str]") -> "Location":
@@ -25,16 +31,28 @@ class Location:
         text = os.fspath(url)
         if "://" not in text:
             # fsspec would read "::" in a folder's name as a chain of filesystems.
-            return cls(LocalFileSystem(), str(expand_home(text).absolute()))
+            return cls(LocalFileSystem(), path := str(expand_home(text).absolute()), path)
         try:
             filesystem, path = fsspec.core.url_to_fs(text)
         except (ImportError, ValueError) as error:
             fix = "Check the URL's scheme and install its package: s3fs for s3://, gcsfs for gs://."
             raise InputError(name, text, f"cannot be opened ({error})", fix) from None
-        return cls(filesystem, path.rstrip("/"))
+        path, (scheme, _, rest) = path.rstrip("/"), text.rpartition("://")
+        return cls(
+            filesystem, path, path if isinstance(filesystem, LocalFileSystem) else f"{scheme}://{rest.rstrip('/')}"
+        )
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.filesystem, f"{self.path}/{name}")
+        return Location(self.filesystem, f"{self.path}/{name}", f"{self.address}/{name}")
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.filesystem, self.path.rpartition("/")[0], self.address.rpartition("/")[0])
+
+    @property
+    def url(self) -> str:
+        """For messages."""
+        return hide_passwords(self.address)
 
     @property
     def name(self) -> str:
@@ -44,16 +62,31 @@ class Location:
     def local_path(self) -> Path | None:
         return Path(self.path) if isinstance(self.filesystem, LocalFileSystem) else None
 
-    @property
-    def url(self) -> str:
-        return self.path if self.local_path else str(self.filesystem.unstrip_protocol(self.path))
-
     def open(self, mode: Literal["rb", "wb"]) -> IO[bytes]:
+        if mode == "wb":
+            self._make_folder()
         if self.local_path:
-            if mode == "wb":
-                self.local_path.parent.mkdir(parents=True, exist_ok=True)
             return self.local_path.open(mode)
-        return cast(IO[bytes], self.filesystem.open(self.path, mode))
+        return cast(IO[bytes], self.filesystem.open(self.path, mode, block_size=_PART_BYTES if mode == "wb" else None))
+
+    @contextmanager
+    def replacing(self) -> Iterator[IO[bytes]]:
+        """Readers see either all of the old content or all of the new."""
+        if self.local_path:
+            with replacing(self.local_path) as stream:
+                yield stream
+            return
+        self._make_folder()
+        upload = self.filesystem.open(self.path, "wb", block_size=_PART_BYTES, autocommit=False)
+        try:
+            yield upload
+            upload.close()
+        except BaseException:
+            if isinstance(upload, AbstractBufferedFile):
+                upload.closed = True  # adlfs completes an upload whenever it is closed, as the garbage collector would.
+            upload.discard()
+            raise
+        upload.commit()
 
     @contextmanager
     def must_be_writable(self, name: str) -> Iterator[None]:
@@ -76,4 +109,9 @@ class Location:
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            self.filesystem.rm(self.path, recursive=True)
+            self.filesystem.rm(self.path, recursive=not self.filesystem.isfile(self.path))
+
+    def _make_folder(self) -> None:
+        """Object stores, which are the asynchronous filesystems, have no folders and would make a bucket."""
+        if not self.filesystem.async_impl:
+            self.filesystem.makedirs(self.parent.path or "/", exist_ok=True)

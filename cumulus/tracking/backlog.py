@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from cumulus.errors import CumulusError
+from cumulus.errors import CumulusError, hide_passwords
 from cumulus.process.background import outside_job
 from cumulus.storage.home import Home
 from cumulus.storage.run_folder import RunFolder
-from cumulus.tracking.destination import Destination, hide_passwords
+from cumulus.tracking.destination import Destination
 from cumulus.tracking.mlflow_store import is_served
 from cumulus.tracking.progress import has_news
 from cumulus.tracking.shipper import ship

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from cumulus.errors import hide_passwords
 from cumulus.storage.files import read_as, write_record
 from cumulus.storage.run_folder import RunFolder
 
@@ -22,7 +23,6 @@ _SINCE_VERSION_2 = ("experiment_id", "run_id", "is_nested")
 
 # Blanking every "1", "INFO" or "0.001" would ruin a log and protect nothing.
 _SHORTEST_SECRET = 6
-_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
 _DECIMAL = re.compile(r"-?\d{0,4}(\.\d+|(\.\d*)?e-?\d+)", re.IGNORECASE)
 
 
@@ -88,10 +88,6 @@ class Destination:
         """Whether `uri` is this store as the submitter wrote it, which may have been with a relative path."""
         scheme = _scheme_before_relative_path(uri)
         return uri == self.uri or bool(scheme and (self.uri or "").endswith(f"/{Path(uri.removeprefix(scheme))}"))
-
-
-def hide_passwords(text: str) -> str:
-    return _PASSWORD_IN_URL.sub(r"\1[hidden]", text)
 
 
 def _absolute(uri: str) -> str:

@@ -8,7 +8,6 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from cumulus.errors import InputError
 from cumulus.storage.checkpoints import CheckpointStore
-from cumulus.storage.files import replacing
 from cumulus.storage.locations import Location
 from cumulus.training.saving import shards
 from cumulus.training.saving.background import Background
@@ -46,7 +45,7 @@ class CumulusCheckpointIO(CheckpointIO):
         with file.open("rb") as stream:
             checkpoint = torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only)
         check_version(checkpoint, file.url)
-        folder = Location(file.filesystem, file.path.rpartition("/")[0])
+        folder = file.parent
         if OWN_FILES in checkpoint:
             fix = "Get its weights with DeepSpeed's zero_to_fp32, and give that this folder's name as the tag."
             raise InputError("checkpoint", folder.url, "is in DeepSpeed's format", fix)
@@ -66,19 +65,8 @@ class CumulusCheckpointIO(CheckpointIO):
 
 
 def write_whole(checkpoint: dict[str, Any], target: Location) -> None:
-    if target.local_path:
-        with replacing(target.local_path) as stream:
-            write(checkpoint, stream)
-        return
-    # An object store shows a file only once its upload is complete, but fsspec completes it even after an error.
-    upload = target.filesystem.open(target.path, "wb", autocommit=False)
-    try:
-        with upload:
-            write(checkpoint, upload)
-    except BaseException:
-        upload.discard()
-        raise
-    upload.commit()
+    with target.replacing() as stream:
+        write(checkpoint, stream)
 
 
 def main_file(path: "str | os.PathLike[str]") -> Location:
@@ -88,6 +76,6 @@ def main_file(path: "str | os.PathLike[str]") -> Location:
         return location
     if MAIN_FILE in location.names():
         return location / MAIN_FILE
-    if (newest := CheckpointStore(location.url).latest()) is None:
+    if (newest := CheckpointStore(location.address).latest()) is None:
         raise InputError("checkpoint path", location.url, "holds no checkpoint", f"Name a {MAIN_FILE} or its folder.")
     return newest.location / MAIN_FILE

@@ -30,7 +30,7 @@ class LastRun:
         location = Location.parse("checkpoint folder", record["location"])
         if not changed or (slot := read_slot(location)) is None or slot.finished or slot.is_running(self._home):
             return
-        if any(CheckpointStore((location / name).url).committed() for name in location.names()):
+        if any(CheckpointStore((location / name).address).committed() for name in location.names()):
             logger.warning(
                 "Starting a new run. The interrupted one in %s is kept, and differs in its %s.",
                 location.url,
@@ -38,7 +38,7 @@ class LastRun:
             )
 
     def remember(self, location: Location, traits: Mapping[str, object]) -> None:
-        write_record(self._path, {"location": location.url, "traits": _as_text(traits)}, FORMAT_VERSION)
+        write_record(self._path, {"location": location.address, "traits": _as_text(traits)}, FORMAT_VERSION)
 
     def forget(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -149,7 +149,7 @@ class StandaloneRun:
 
     def _attempt_of(self, location: Location, slot: Slot) -> Attempt:
         return Attempt(
-            folder=RunFolder(self._home.runs / slot.run_id), number=slot.attempt, checkpoint_url=location.url
+            folder=RunFolder(self._home.runs / slot.run_id), number=slot.attempt, checkpoint_url=location.address
         )
 
 
