@@ -99,9 +99,9 @@ class EventLog:
         """A line for the run's timeline, such as where it resumed."""
         self.append("note", message=message)
 
-    def saved(self, what: str) -> None:
-        """A checkpoint has been committed. `what` is such as "step 40"."""
-        self.append("saved", message=f"saved {what}")
+    def saved(self, what: str, checksum: int | None = None) -> None:
+        """A checkpoint has been committed. `what` is such as "step 40". If it names no place, `checksum` tells one."""
+        self.append("saved", message=f"saved {what}", checksum=checksum)
 
     def profile(self, profile: Profile) -> None:
         """A later profile with the same id replaces an earlier one."""

@@ -71,6 +71,17 @@ def find_fit(run: Run, kind: str, marks: FitMarks) -> FoundFit:
     return found
 
 
+def may_be_of(kind: str, marks: FitMarks, attempt: Attempt, _finished: bool) -> bool:
+    """Outside a job each fit has a run, and those with equal settings look alike until their checkpoints are read."""
+    for checkpoint in (saved := _newest_of_each(attempt.checkpoint_url, kind)).values():
+        earlier = FitMarks.saved_in(checkpoint.metadata, checkpoint.location.url)
+        assert earlier is not None
+        is_finished = checkpoint.metadata["stage"] == "finished"
+        if earlier.history == marks.history or not marks.differences(earlier, finished=is_finished, in_job=False):
+            return True
+    return not saved
+
+
 def _newest_of_each(url: str, kind: str) -> dict[str, Checkpoint]:
     folder = Location.parse("checkpoint folder", url)
     with folder.must_be_writable("checkpoint folder"):

@@ -6,8 +6,8 @@ from typing import Any
 from cumulus.storage.snapshot import snapshot
 from cumulus.training.data.loaders import Observer, ReplayedLoader
 from cumulus.training.data.randomness import Generators, States
+from cumulus.training.data.streams import resumable_loader
 from lightning_cumulus.adapter import LoopData
-from lightning_cumulus.state.streams import resumable_loader
 
 
 class Feed:

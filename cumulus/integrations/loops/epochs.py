@@ -71,18 +71,34 @@ class EpochLoop:
     ) -> Iterator[tuple[Any, EpochBatches]]:
         """`began` gets the log for this loop's metrics."""
         self._before_stop = before_stop
+        self._frames.loop_begins()
         with ExitStack() as stack:
             self._open(stack)
             began(events := self._describe())
             if not self._resume():
-                yield from self._epochs(epochs)
+                try:
+                    yield from self._epochs(epochs)
+                except GeneratorExit:
+                    if self._frames.has_left_by_break():
+                        self._finish(events)
+                    raise
+                self._finish(events)
+            else:
                 self._announce_differences()
-                self._writer.write_now(self._draft("finished"))
+                if self._ranks.is_first:
+                    events.ended("succeeded")
             # After a signal the rest of the script will not get to run, so the run is not over.
             if number := self._cadence.signal():
                 self._stop(number)
-            if self._ranks.is_first:
-                events.ended("succeeded")
+
+    def _finish(self, events: EventLog) -> None:
+        if self._has_stepped:
+            self._count_batch()
+        self._pass = 0
+        self._announce_differences()
+        self._writer.write_now(self._draft("finished"))
+        if self._ranks.is_first:
+            events.ended("succeeded")
 
     def _describe(self) -> EventLog:
         title = self._options.name or self._parts.title

@@ -12,8 +12,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from cumulus.errors import InputError
 from cumulus.training.identity import digest
 from cumulus.training.saving import own_shards
+from cumulus.training.state.tensors import tensors_outline
 
 _EASILY_FORGOTTEN = (Optimizer, LRScheduler, ReduceLROnPlateau, torch.amp.GradScaler)
+_AVERAGES = ("EMAModel", "ExponentialMovingAverage")
+"""Those of diffusers and torch-ema, which are no modules."""
 
 
 class Parts:
@@ -63,10 +66,20 @@ class Parts:
         return [
             name
             for name, value in variables.items()
-            if isinstance(_innermost(value), _EASILY_FORGOTTEN)
+            if (isinstance(_innermost(value), _EASILY_FORGOTTEN) or type(value).__name__ in _AVERAGES)
             and id(_innermost(value)) not in known
             and getattr(value, "_enabled", True)
         ]
+
+    def outlines_of_others(self, namespaces: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
+        """Of the tensors in the script's models that are not saved. They may be frozen, or an average."""
+        saved = {*map(id, self.weights), *(id(value) for module in self.modules for value in module.buffers())}
+        models = {name: value for values in namespaces.values() for name, value in values.items()}
+        return {
+            name: tensors_outline(value for value in (*model.parameters(), *model.buffers()) if id(value) not in saved)
+            for name, model in models.items()
+            if isinstance(model, torch.nn.Module) and not any(map(is_lazy, model.parameters()))
+        }
 
     def on_step(self, hook: Callable[[], None]) -> list[Any]:
         """Returns the handles that remove it."""

@@ -28,13 +28,15 @@ class LoopProgress:
         self._parts, self._frames, self._ranks = parts, frames, ranks
         self.differences: list[str] = []
         self.batches = ResumableBatches(loader, self.differences.append)
-        self._random, self._variables = RandomState(parts.device), Variables()
+        self._random, self._variables = RandomState(parts.device), Variables(text=True)
         self._buckets = [BucketOrder(model) for model in parts.data_parallel]
         self._at_epoch_start = self._random.capture()
         self._states: list[Any] = []
         self._own: dict[str, Any] = {}
         self._counters: dict[tuple[str, str], int] = {}
         self.note_variables()
+        with frames.namespaces() as namespaces:
+            self._other_models = parts.outlines_of_others(namespaces)
 
     def note_variables(self) -> None:
         with self._frames.namespaces() as namespaces:
@@ -66,10 +68,14 @@ class LoopProgress:
             }
         with self._frames.namespaces() as namespaces:
             variables = self._variables.capture(namespaces)
+            now = self._parts.outlines_of_others(namespaces)
+            changed = [name for name, first in self._other_models.items() if now.get(name, first) != first]
+            unsaved = [*changed, *self._variables.unsaved(namespaces)]
         own = {
             "random": drawn,
             "at_epoch_start": self._at_epoch_start if in_use else drawn,
             "variables": variables,
+            "unsaved": unsaved,
             "data": self.batches.state(in_use=in_use),
             "modes": self._parts.modes(),
             "bucket_orders": [buckets.order for buckets in self._buckets],
@@ -117,6 +123,7 @@ class LoopProgress:
         }
         if flags := self._restore(own["variables"], own["random"]):
             self.differences.append(f"the flags {', '.join(flags)} start anew")
+        self.differences += [f"`{name}` had changed, and was not passed to `epochs`" for name in own["unsaved"]]
         if any(has_cudnn_dropout(module, self._parts.device) for module in self._parts.modules):
             self.differences.append("cuDNN's dropout in a recurrent layer cannot be saved, so its masks differ")
         self._states, self._own = [], {}

@@ -109,12 +109,12 @@ class State(MutableMapping[str, Any]):
             if not self.is_unsaved or not values:
                 return
             serializer, epoch = snapshot.serializer(), _epoch(values)
-            self._store.save(
+            saved = self._store.save(
                 {_FILES[serializer]: lambda stream: snapshot.dump(values, stream, serializer)},
                 {"serializer": serializer, "epoch": epoch, "keys": list(map(str, values)), "launch": self._launch},
             )
             self._saved = values
-            self._events.saved(f"the state{_after(epoch)}")
+            self._events.saved(f"the state{_after(epoch)}", checksum=saved.files[0].crc32)
 
     def _current(self) -> dict[str, Any]:
         if self._values is None:

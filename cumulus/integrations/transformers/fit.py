@@ -28,7 +28,7 @@ from cumulus.training import stopping
 from cumulus.training.agreement import Ranks
 from cumulus.training.cadence import Cadence
 from cumulus.training.data.randomness import Generators, RandomState
-from cumulus.training.fits import FoundFit, find_fit
+from cumulus.training.fits import FoundFit, find_fit, may_be_of
 from cumulus.training.options import SavingOptions
 from cumulus.vram.meter import is_out_of_memory
 from cumulus.vram.watch import MemoryWatch
@@ -137,7 +137,13 @@ class TrainerFit:
         self._summary = marks.summary()
         label = {"train": [options.name, self._marks.settings["process"]]}
         self._run = run = Run(
-            label, self._marks.settings, root=options.checkpoint_dir, resume=options.resume, alone=True, script=_script
+            label,
+            self._marks.settings,
+            root=options.checkpoint_dir,
+            resume=options.resume,
+            alone=True,
+            script=_script,
+            resumable=partial(may_be_of, "trainer", self._marks),
         )
         try:
             found = find_fit(run, "trainer", self._marks)

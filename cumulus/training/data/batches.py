@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cumulus.process.ranks import global_rank
-from cumulus.training.data.loaders import Observer, ReplayedLoader, resumable
+from cumulus.training.data.loaders import Observer, ReplayedLoader
 from cumulus.training.data.randomness import SEEDS_EACH_PASS, Generators, States
+from cumulus.training.data.streams import resumable_loader
 from cumulus.training.state.packing import can_pack
 
 
@@ -57,9 +58,9 @@ class ResumableBatches:
         # Ranks that replay together may exchange batches, so none stops early for a signal.
         observer = Observer(differs, lambda: False, _announced)
         if shell.inner:
-            self._passes = resumable(getattr(loader, shell.inner), observer)
+            self._passes = resumable_loader(getattr(loader, shell.inner), observer)
         else:
-            self._passes = (ReplayedLoader if shell.counter else resumable)(loader, observer)
+            self._passes = (ReplayedLoader if shell.counter else resumable_loader)(loader, observer)
         sampler = loader.get_sampler() if shell.counter and hasattr(loader, "get_sampler") else None
         self._seeded: Any = sampler if type(sampler).__name__ == SEEDS_EACH_PASS else None
         self.position = 0

@@ -4,12 +4,16 @@ from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+import torch
+
 from cumulus.training.data.randomness import Generators, is_generator
 from cumulus.training.state import plain
 from cumulus.training.state.outline import outline
 
 _LARGEST_BYTES = 16 * 2**20
+"""A larger value is kept only if its variable was there before training. Otherwise it is such as a step's output."""
 _LONGEST = 2**20
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 class Variables:
@@ -18,7 +22,9 @@ class Variables:
     A namespace is such as an object's attributes, and has the same name in every attempt.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, text: bool = False) -> None:
+        """Without `text` strings are left out, for namespaces where they are mostly the paths of this attempt."""
+        self._text = text
         self._first: dict[str, dict[str, int]] = {}
         self._restored: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -26,7 +32,9 @@ class Variables:
         """Take how those that are new look before training."""
         for place, values in namespaces.items():
             if place not in self._first:
-                self._first[place] = {name: outline(value) for name, value in values.items() if _is_kept(value)}
+                self._first[place] = {
+                    name: outline(value) for name, value in values.items() if self._is_kept(name, value)
+                }
 
     def capture(self, namespaces: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         self.note(namespaces)
@@ -37,6 +45,17 @@ class Variables:
             }
             for place, values in namespaces.items()
         }
+
+    def unsaved(self, namespaces: Mapping[str, Mapping[str, Any]]) -> list[str]:
+        """The variables that could have been saved before training, and now hold what cannot, such as a model."""
+        return [
+            name
+            for place, values in namespaces.items()
+            for name, first in self._first.get(place, {}).items()
+            if (isinstance(value := values.get(name), torch.nn.Module) or isinstance(value, list | tuple | dict))
+            and not (self._is_kept(name, value) and plain.is_plain(value))
+            and first != outline(value)
+        ]
 
     def restore(self, namespaces: Mapping[str, MutableMapping[str, Any]], saved: Mapping[str, Any]) -> list[str]:
         """Returns the flags that are not what they were. They stay so, since a flag often guards some setting up."""
@@ -58,18 +77,19 @@ class Variables:
         return {
             name: plain.detached(value)
             for name, value in values.items()
-            if _is_kept(value)
+            if self._is_kept(name, value)
             and (name in restored or first.get(name) != outline(value))
             and plain.is_plain(value)
-            and plain.size_bytes(value) <= _LARGEST_BYTES
+            and (name in first or plain.size_bytes(value) <= _LARGEST_BYTES)
         }
 
-
-def _is_kept(value: Any) -> bool:
-    """A quick first look. Text is left out, since it is mostly names and paths of this attempt."""
-    if isinstance(value, list | tuple | dict):
-        return len(value) <= _LONGEST
-    return not isinstance(value, str) and plain.is_plain(value)
+    def _is_kept(self, name: str, value: Any) -> bool:
+        """A quick first look."""
+        if name in _OF_EVERY_MODULE:
+            return False
+        if isinstance(value, list | tuple | dict):
+            return len(value) <= _LONGEST
+        return self._text if isinstance(value, str) else plain.is_plain(value)
 
 
 def _generators(values: Mapping[str, Any]) -> Generators:

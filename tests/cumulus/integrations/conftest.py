@@ -69,3 +69,8 @@ def trainer(warm):
 @pytest.fixture
 def loop(warm):
     return Toy("loop_toy.py", warm)
+
+
+@pytest.fixture
+def habits(warm):
+    return Toy("habits.py", warm)

@@ -109,3 +109,21 @@ def test_each_loop_of_a_job_is_a_run_with_its_own_curve(cluster, home):
         ("2", "0.2"),
     ]
     assert [mlflow_runs.curve(client, run, "score") for run in children] == [[(0, 1), (1, 1)], [(0, 2), (1, 2)]]
+
+
+def test_state_in_layers_objects_and_large_copies_comes_back_and_a_loop_may_end_by_break(habits):
+    (expected,) = habits.stock({})
+    outputs = [habits.run({}, expect=75, STOP_AT=place) for place in ("first 3", "second 5")] + [habits.run({})]
+    assert habits.trace() == [[*expected[:12], expected[6], *expected[12:]]]
+    assert "not exact" not in "".join(outputs)
+
+
+def test_a_loop_that_an_error_ended_has_not_finished(habits):
+    habits.run({"fails at": 3}, expect=1, STOP_AT="nowhere")
+    assert "the end of this loop" not in habits.run({"fails at": 3})
+    assert habits.places().count("first 6") == 1
+
+
+def test_models_that_changed_and_were_not_passed_are_named(habits):
+    habits.run({"copies": True}, expect=75, STOP_AT="first 3")
+    assert re.findall(r"`(\w+)` had changed", habits.run({"copies": True})) == ["average", "best_model"]

@@ -101,3 +101,10 @@ def test_metrics_and_parameters_are_recorded_once(trainer):
     assert {"learning_rate": "0.01", "peft/r": "2"}.items() <= {
         name: str(value) for event in trainer.events("params") for name, value in event["values"].items()
     }.items()
+
+
+def test_trainings_with_equal_arguments_each_find_their_own_run(trainer):
+    config = {"seeds": [1, 2, 3], "args": {"max_steps": 2}}
+    trainer.run(config, expect=75, STOP_AT="step 1", STOP_IN_SEED=3)
+    trainer.run(config)
+    assert [place for place in trainer.places() if place.startswith("step")] == ["step 1", "step 2"] * 3

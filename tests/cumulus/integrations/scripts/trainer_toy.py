@@ -71,8 +71,8 @@ def die_in_save(step):
     Trainer._save_optimizer_and_scheduler = dying
 
 
-def train(**changes):
-    transformers.set_seed(0)
+def train(seed, **changes):
+    transformers.set_seed(seed)
     shape = {"vocab_size": 40, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
     # The stand-in GPU cannot compute CUDA's fused attention.
     model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0, attn_implementation="eager"))
@@ -116,5 +116,8 @@ def train(**changes):
 if __name__ == "__main__":
     if "DIE_IN_SAVE" in os.environ:
         die_in_save(int(os.environ["DIE_IN_SAVE"]))
+    stop = os.environ.get("STOP_AT", "")
     for rate in config.get("rates", [0.01]):
-        train(learning_rate=rate)
+        for seed in config.get("seeds", [0]):
+            os.environ["STOP_AT"] = stop if os.environ.get("STOP_IN_SEED", str(seed)) == str(seed) else ""
+            train(seed, learning_rate=rate)
