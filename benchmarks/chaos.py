@@ -75,6 +75,8 @@ class Chaos:
         _, script, ranks = _KINDS[kind]
         return self._client.submit(
             _SCRIPTS / script,
+            project=_SCRIPTS,
+            cwd=_SCRIPTS,
             name=kind,
             args=[str(seed), _BUG] if kind == "buggy" else [str(seed)],
             env={"CHAOS_LEDGER": str(self._ledger)},

@@ -1,7 +1,8 @@
-"""JSON and YAML that a person wrote, parsed within limits."""
+"""JSON, TOML and YAML that a person wrote, parsed within limits."""
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from cumulus.units import MIB, format_size
 DEEPEST_NESTING = 32
 LARGEST_YAML_BYTES = 4 * MIB
 MOST_YAML_VALUES = 2_000_000
+_LETTERS_IN_A_VALUE = 32
+"""A longer text counts as several."""
 _CURLY_QUOTED = re.compile("[\u201c\u2018].*[\u201d\u2019]")
 
 
@@ -57,7 +60,24 @@ def json_documents(text: str, path: Path) -> Iterator[Any]:
         yield document
 
 
-def yaml_documents(text: str, path: Path, *, as_text: bool = False) -> list[Any]:
+def toml_document(text: str, path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        document = tomllib.loads(text, parse_float=_SpelledFloat)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        fix = 'Write one `name = value` a line, with text in straight quotes: storage = "s3://bucket".'
+        raise CumulusError(f"{path} is not valid TOML: {error}. {fix}") from None
+    _check_nesting(document, path)
+    return document
+
+
+def yaml_documents(text: str, path: Path, *, as_text: bool = False, most_values: int = MOST_YAML_VALUES) -> list[Any]:
     """With `as_text` no value is converted, where YAML would turn 1:30:00, no and 010 into 5400, False and 8."""
     import yaml
 
@@ -78,7 +98,7 @@ def yaml_documents(text: str, path: Path, *, as_text: bool = False) -> list[Any]
     else:
         Loader.add_constructor("tag:yaml.org,2002:float", _spelled)
     try:
-        _check_events(yaml.parse(text, Loader), path, as_text)
+        _check_events(yaml.parse(text, Loader), path, as_text, most_values)
         documents = [item for item in yaml.load_all(text, Loader) if not isinstance(item, Blank | None)]
     except InputError:
         raise
@@ -100,17 +120,20 @@ def _spelled(_: object, node: Any) -> Any:
         return node.value
 
 
-def _check_events(events: Iterator[Any], path: Path, as_text: bool) -> None:
+def _check_events(events: Iterator[Any], path: Path, as_text: bool, most_values: int) -> None:
     """Counts before anything is built, because a few lines of aliases can stand for billions of values."""
     import yaml
 
     count, sizes = 0, dict[str, int]()
     opened: list[tuple[str, int]] = []
     for event in events:
+        if isinstance(event, yaml.ScalarEvent):
+            count += (size := len(event.value) // _LETTERS_IN_A_VALUE)
+            sizes[event.anchor or ""] = size
         if isinstance(event, yaml.AliasEvent):
             # An anchor that is still open would contain itself.
             circular = any(anchor == event.anchor for anchor, _ in opened)
-            count += MOST_YAML_VALUES if circular else sizes.get(event.anchor or "", 1)
+            count += most_values if circular else sizes.get(event.anchor or "", 1)
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor or "", count))
         elif isinstance(event, yaml.CollectionEndEvent):
@@ -129,8 +152,9 @@ def _check_events(events: Iterator[Any], path: Path, as_text: bool) -> None:
         count += 1
         if len(opened) > DEEPEST_NESTING:
             raise _too_deep(path)
-        if count > MOST_YAML_VALUES:
-            raise InputError("file", str(path), f"stands for over {MOST_YAML_VALUES:,} values", "Check its anchors.")
+        if count > most_values:
+            fix = "Check its anchors, and keep long lists in a file of their own."
+            raise InputError("file", str(path), f"stands for over {most_values:,} values", fix)
 
 
 def _check_nesting(document: Any, path: Path) -> None:

@@ -17,11 +17,10 @@ from cumulus.tracking.events import Event, read_events
 from cumulus.tracking.family import FITS_TAG, Family
 from cumulus.tracking.mlflow_run import MlflowRun, milliseconds
 from cumulus.tracking.progress import Sent, Shipped
-from cumulus.tracking.uploads import files_under, upload
+from cumulus.tracking.uploads import LARGEST_UNANNOUNCED_FILE_BYTES, files_under, upload
 from cumulus.tracking.vram_plot import draw_vram_timeline
-from cumulus.units import GIB, MIB
+from cumulus.units import GIB
 
-LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
 """Scripts keep whole checkpoints in their artifacts folder, and MLflow would hold a second copy of each."""
 
 _DESCRIPTION_TAG = "mlflow.note.content"

@@ -10,6 +10,10 @@ from mlflow import MlflowClient
 from cumulus.storage.files import PARTIAL_SUFFIX
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.mlflow_run import MlflowRun
+from cumulus.units import MIB
+
+LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
+_ROOM_FOR_NOTICE_BYTES = 128
 
 
 def files_under(path: Path, base: Path, prefix: str = "") -> dict[str, Path]:
@@ -27,12 +31,20 @@ def upload(client: MlflowClient, run: MlflowRun, files: Mapping[str, Path], hidi
         # MLflow would refuse these for ever: a folder that starts with two dots, and a file where our logs go.
         parent = PurePosixPath("_/logs" if name == "logs" else re.sub(r"^\.\.", "__", name)).parent
         with tempfile.TemporaryDirectory() as scratch:
-            source = _redacted_copy(hiding, file, Path(scratch, file.name)) if hiding and hiding.secrets else file
+            source = _copy_of_log(hiding, file, Path(scratch, file.name)) if hiding else file
             client.log_artifact(run.id, str(source), parent.as_posix() if parent.parts else None)
         run.sent.files[name] = version
 
 
-def _redacted_copy(destination: Destination, source: Path, target: Path) -> Path:
+def _copy_of_log(destination: Destination, source: Path, target: Path) -> Path:
+    """Without secrets, and from a whole line on, so that none is cut in two."""
+    excess = source.stat().st_size - LARGEST_UNANNOUNCED_FILE_BYTES
+    if excess <= 0 and not destination.secrets:
+        return source
     with source.open(errors="replace") as lines, target.open("w") as copy:
+        if excess > 0:
+            lines.seek(excess + _ROOM_FOR_NOTICE_BYTES)
+            lines.readline()
+            copy.write(f"--- The beginning is left out. `cumulus logs` has all of {source.name}. ---\n")
         copy.writelines(map(destination.redact, lines))
     return target

@@ -4,6 +4,7 @@ import shutil
 
 from cumulus.storage.home import Home
 from cumulus_scheduler.backends.local.backend import LocalBackend
+from cumulus_scheduler.jobs.arrays import write_tasks
 from cumulus_scheduler.jobs.folder import JobFolder
 
 
@@ -20,6 +21,7 @@ class Elsewhere(LocalBackend):
         self._near = home
 
     def enqueue(self, jobs):
+        write_tasks(self._near, [job.job_id for job in jobs])
         for job in jobs:
             shutil.copytree(self._near.jobs / job.job_id, self._home.jobs / job.job_id, symlinks=True)
         super().enqueue(jobs)

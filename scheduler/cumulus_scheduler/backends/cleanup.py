@@ -9,6 +9,7 @@ from cumulus.storage.home import Home
 from cumulus.tracking.backlog import ship_apart
 from cumulus.units import format_size, parse_duration
 from cumulus_scheduler.backends.interface import Backend
+from cumulus_scheduler.jobs.arrays import is_unwritten
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
 
 _LONGEST_SUBMIT_SECONDS = 3600
@@ -34,14 +35,15 @@ def clean(home: Home, backend: Backend, cutoff: float, *, dry_run: bool, force: 
     reports = backend.reports()
     groups = {report.job_id: report.array_id or report.job_id for report in reports}
     kept = {groups[report.job_id] for report in reports if report.ended_at is None or report.ended_at > cutoff}
-    for job_id in {groups[report.job_id]: report.job_id for report in reports if report.status == "pending"}.values():
+    waiting = {groups[report.job_id]: report.job_id for report in reports if report.status == "pending"}
+    for job_id in (JobFolder.of(home, job_id).first.run_id for job_id in waiting.values()):
         with suppress(*FOLDER_DAMAGE):  # A job that waits must still learn how those before it ended.
             kept.update(groups.get(other, other) for other in backend.fetch(job_id, ()).job().spec.after)
     if not (dry_run or force):
         due = [
             backend.fetch(job_id, ("events", "logs", "artifacts"))
             for job_id, group in groups.items()
-            if group not in kept
+            if group not in kept and not is_unwritten(JobFolder.of(home, job_id))
         ]
         if failed := ship_apart(home, due):
             kept.update(groups[job_id] for job_id in failed)

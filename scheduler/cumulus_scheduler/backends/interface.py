@@ -47,7 +47,7 @@ class Backend(ABC):
 
     @abstractmethod
     def enqueue(self, jobs: Sequence[Job]) -> None:
-        """Queue all or none. Their folders are written."""
+        """Queue all or none. The first one's folder is written, and `jobs.arrays` writes the others on demand."""
 
     @abstractmethod
     def reports(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:

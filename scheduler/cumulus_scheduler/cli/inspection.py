@@ -4,7 +4,9 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +14,7 @@ import typer
 
 from cumulus.errors import InputError
 from cumulus.text.console import JsonFlag, print_json, printable
-from cumulus.units import format_size
+from cumulus.units import MIB, format_size
 from cumulus_scheduler.cli.arguments import JobId, client
 from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE
 
@@ -117,8 +119,7 @@ def logs(
     """Print what a job has printed, in all its attempts."""
     log = _log_of(job_id, rank)
     if json:
-        output = log.read_bytes().decode(errors="replace") if log.exists() else ""
-        print_json({"job_id": job_id, "rank": rank, "output": output})
+        _print_as_json({"job_id": job_id, "rank": rank}, log)
     elif follow:
         _follow(job_id, log, ["logs"], lambda: None)
     else:
@@ -170,9 +171,11 @@ def results(
     json: JsonFlag = False,
 ) -> None:
     """List the files that a job wrote, or copy them."""
+    from cumulus_scheduler.jobs.results import result_files
+
     cumulus = client()
     if file is None:
-        paths = cumulus.get_results(job_id).files
+        paths = result_files(cumulus.folder(cumulus.get_job(job_id).job_id))
     else:
         path = cumulus.get_results(job_id, file)
         paths = {path.name: path}
@@ -225,11 +228,20 @@ def _follow(job_id: str, log: Path, parts: list["Part"], also: Callable[[], obje
         time.sleep(0.2)
 
 
+def _print_as_json(fields: dict[str, object], log: Path) -> None:
+    """With the log as `output`, piece by piece."""
+    print(dumps({**fields, "output": ""}).removesuffix('"}'), end="")
+    with suppress(FileNotFoundError), log.open(encoding="utf-8", errors="replace", newline="") as stream:
+        while text := stream.read(MIB):
+            print(dumps(text)[1:-1], end="")
+    print('"}')
+
+
 def _print_from(log: Path, position: int) -> int:
     if not log.exists():
         return position
     with log.open("rb") as stream:
-        stream.seek(position)
+        stream.seek(min(position, log.stat().st_size))  # It may have been cut.
         shutil.copyfileobj(stream, sys.stdout.buffer)
         sys.stdout.flush()
         return stream.tell()

@@ -49,7 +49,7 @@ class _Command(TyperCommand):
 
 def submit(
     context: typer.Context,
-    script: Annotated[str, typer.Argument(help="A Python script, or a YAML job file whose options flags override.")],
+    script: Annotated[str, typer.Argument(help="A Python script, or a job file whose options flags override.")],
     args: Annotated[
         list[str] | None,
         typer.Argument(metavar="-- ARGUMENT", help="Passed to the script. Without one, the command to run."),
@@ -67,12 +67,12 @@ def submit(
     cumulus submit train.py --model-architecture base_model=gpt2 --training-config batch_size=8
     cumulus submit job.yaml --sweep=--lr=0.001,0.0003 --max-concurrent 2
     """
+    from cumulus_scheduler.submit.job_file import SUFFIXES, read_job_file
+
     options: dict[str, Any] = {"script": script}
     if [script, *(args or [])] == context.meta["after_dashes"] and not _is_script(script):
         options, args = {"command": context.meta["after_dashes"]}, None
-    elif script.lower().endswith((".yaml", ".yml")):
-        from cumulus_scheduler.submit.job_file import read_job_file
-
+    elif script.lower().endswith(SUFFIXES):
         options = {"script": None, **read_job_file(Path(script))}
     for item in FLAGS.values():
         if (value := flags.get(item.name)) in (None, []):
@@ -93,10 +93,11 @@ def submit(
 
 def _is_script(word: str) -> bool:
     """Or a job file. Either may stand after the dashes too."""
+    from cumulus_scheduler.submit.job_file import SUFFIXES
     from cumulus_scheduler.submit.program import SHELL_SUFFIXES
 
     is_plain_file = os.path.isfile(word) and not os.access(word, os.X_OK)  # noqa: PTH113
-    return word.lower().endswith((".py", ".yaml", ".yml")) or (is_plain_file and not word.endswith(SHELL_SUFFIXES))
+    return word.lower().endswith((".py", *SUFFIXES)) or (is_plain_file and not word.endswith(SHELL_SUFFIXES))
 
 
 def _print_queued(job: "SubmittedJob", json: bool) -> None:

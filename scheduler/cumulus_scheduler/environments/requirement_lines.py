@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from cumulus.errors import InputError, suggest
@@ -14,7 +15,8 @@ from cumulus.units import MIB
 CONSTRAINT = "--constrain "
 """Starts a line that came from a `-c` file. pip has no such form, so these go back into a file of their own."""
 
-_LARGEST_FILE_BYTES = 64 * MIB
+_LARGEST_FILE_BYTES = 4 * MIB
+_MOST_LINES = 10_000
 _SHORT_OPTIONS = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-f": "--find-links"}
 _FLAGS = {"--no-index", "--pre", "--prefer-binary", "--require-hashes"}
 _VALUE_OPTIONS = {"-i", "--index-url", "--extra-index-url", "--trusted-host", "--no-binary", "--only-binary"}
@@ -38,7 +40,9 @@ def read_requirements(requirements: Sequence[str], file: Path | None) -> list[st
         for _, line in _logical_lines(entry):
             lines += _normalise(line, "requirement", Path.cwd(), ())
     if file is not None:
-        lines += _read_file(expand_home(file).absolute(), "requirements_file", ())
+        lines += islice(_read_file(expand_home(file).absolute(), "requirements_file", ()), _MOST_LINES + 1)
+    if len(lines) > _MOST_LINES:
+        raise InputError("requirements", str(file or lines[0]), f"has over {_MOST_LINES:,} entries", "Check the list.")
     return list(dict.fromkeys(lines))
 
 

@@ -1,8 +1,10 @@
 """Passing a request for /JOB/PATH to that job's server as /PATH, and the answer back as it comes."""
 
 import asyncio
+import errno
 import hmac
 import os
+import resource
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -24,6 +26,8 @@ _NOT_FORWARDED = {
     *("te", "trailer", "transfer-encoding", "upgrade", "host", "expect"),
 }
 _LARGEST_MESSAGE_BYTES = 64 * 2**20
+_OWN_DESCRIPTORS = 32
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 _WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -52,8 +56,22 @@ async def serving(home: Home, listener: socket.socket) -> AsyncIterator[None]:
 class _Proxy:
     def __init__(self, home: Home, session: aiohttp.ClientSession) -> None:
         self._home, self._session = home, session
+        self._open_requests = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        # Each request holds two descriptors. A third is left for callers who are idle, or are being refused.
+        most = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS) // 3
+        self._open_requests += 1
+        try:
+            return await self._answer(request) if self._open_requests <= most else _overloaded()
+        except OSError as error:
+            if error.errno not in _OUT_OF_DESCRIPTORS:
+                raise
+            return _overloaded()
+        finally:
+            self._open_requests -= 1
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         job_id, _, path = request.rel_url.raw_path.removeprefix("/").partition("/")
         folder, environment = None, dict(os.environ)
         with suppress(CumulusError):
@@ -81,6 +99,8 @@ class _Proxy:
         except aiohttp.WSServerHandshakeError as error:
             return _refusal(error.status if error.status >= 400 else 502, f"Job {job_id} refused the WebSocket.")
         except (aiohttp.ClientError, OSError) as error:
+            if getattr(error, "errno", None) in _OUT_OF_DESCRIPTORS:
+                return _overloaded()
             return _refusal(502, f"Job {job_id} did not answer ({type(error).__name__}).")
 
     async def _relay(
@@ -156,6 +176,12 @@ def _under(prefix: str, location: str, target: URL) -> str:
         location = location.removeprefix(str(target.origin()))
     is_rooted = location.startswith("/") and not location.startswith(("//", f"{prefix}/"))
     return prefix + location if is_rooted else location
+
+
+def _overloaded() -> web.Response:
+    refusal = _refusal(503, "The gateway has too many open requests. Try again soon.", {"Retry-After": "1"})
+    refusal.force_close()
+    return refusal
 
 
 def _refusal(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import signal
 import socket
 import sys
@@ -23,11 +24,12 @@ async def _serve(home: Home, control: GatewayControl, listener: socket.socket) -
     changing = control.changing()
     async with serving(home, listener):
         while not stop.is_set() and home.gateway.exists():
-            # Kept until this process has ended, so that nobody is given a URL in between.
-            if not await asyncio.to_thread(_is_wanted, home, control) and changing.acquire():
-                if not any(control.wanted.glob("*")):
-                    return
-                changing.release()
+            with suppress(OSError):  # Callers may hold all descriptors for now.
+                # Kept until this process has ended, so that nobody is given a URL in between.
+                if not await asyncio.to_thread(_is_wanted, home, control) and changing.acquire():
+                    if not any(control.wanted.glob("*")):
+                        return
+                    changing.release()
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(stop.wait(), _CHECK_SECONDS)
 
@@ -43,6 +45,8 @@ def _is_wanted(home: Home, control: GatewayControl) -> bool:
 
 
 def main(descriptor: str) -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     home = Home.locate()
     control = GatewayControl(home)
     control.pid_file.write_text(str(os.getpid()))

@@ -12,6 +12,8 @@ from cumulus_scheduler.jobs.folder import JobFolder
 
 FORMAT_VERSION = 1
 
+SIGNALLED_FROM_OUTSIDE = "was signalled from outside, and saved"
+
 ExitKind = Literal["succeeded", "failed", "cancelled", "preempted", "lost", "oom", "over_limit"]
 
 

@@ -53,8 +53,18 @@ class JobFolder(RunFolder):
     @property
     def code(self) -> Path:
         """The snapshot taken at submit, never changed. The tasks of an array share the first one's."""
+        return self.first.path / "code"
+
+    @property
+    def first(self) -> "JobFolder":
+        """That of its array's first task, or else this one."""
         array_id, is_task, _ = self.run_id.partition("_")
-        return (self.path.with_name(f"{array_id}_0") if is_task else self.path) / "code"
+        return JobFolder(self.path.with_name(f"{array_id}_0")) if is_task else self
+
+    @property
+    def record(self) -> Path:
+        """Written last."""
+        return self.path / "job.json"
 
     @property
     def work(self) -> Path:
@@ -69,10 +79,10 @@ class JobFolder(RunFolder):
 
     def save(self, job: Job, environment: Mapping[str, str]) -> None:
         write_record(self.path / "environment.json", {"variables": dict(environment)}, _ENVIRONMENT_VERSION)
-        write_record(self.path / "job.json", *job.to_record())
+        write_record(self.record, *job.to_record())
 
     def job(self) -> Job:
-        return self._read("job.json", Job.from_record, FORMAT_VERSION)
+        return self._read(self.record.name, Job.from_record, FORMAT_VERSION)
 
     def environment(self) -> dict[str, str]:
         """The submitter's variables, with `env` on top. This file is the one that holds the job's secrets."""

@@ -1,11 +1,11 @@
 """A submitted job as it is stored."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from cumulus_scheduler.jobs.spec import JobSpec
-from cumulus_scheduler.placement.records import Request
+from cumulus_scheduler.placement.records import Request, Share
 
 FORMAT_VERSION = 2
 
@@ -48,7 +48,7 @@ class Job:
 
     def to_record(self) -> tuple[dict[str, Any], int]:
         """With its format version, which is the oldest that can hold it. Options are stored side by side."""
-        record = {**vars(self), "request": asdict(self.request)}
+        record = {**vars(self), "request": as_dict(self.request)}
         record["spec"] = spec = {**vars(self.spec), **record.pop("backend_options")}
         for name in ("rehearse", "project", "cwd", "data"):  # These have done their work.
             del spec[name]
@@ -62,6 +62,11 @@ class Job:
         shared = JobSpec.among(spec)
         own = {name: value for name, value in spec.items() if name not in vars(shared)}
         return cls(spec=shared, backend_options=own, request=request_from_dict(request), **others)
+
+
+def as_dict(record: Request | Share) -> dict[str, Any]:
+    """`dataclasses.asdict` takes twenty times as long, and this is done for each task of an array."""
+    return {name: getattr(record, name) for name in record.__slots__}
 
 
 def request_from_dict(values: Mapping[str, Any]) -> Request:

@@ -16,8 +16,9 @@ from cumulus_scheduler.placement.records import Request
 
 MOST_OUT_OF_MEMORY_RETRIES = 3
 MOST_LOSSES_IN_A_ROW = 10
+MOST_STALLS_IN_A_ROW = 8
 GROWTH_AFTER_OOM = 1.5
-_LONG_ATTEMPT_SECONDS = 600
+LONG_ATTEMPT_SECONDS = 600
 _DISK_FULL = "No space left on device"
 CANCELLED_BY_OWNER = "cancelled by its owner"
 HELD_BY_OWNER = "held by its owner"
@@ -50,6 +51,8 @@ S = TypeVar("S", bound=JobState)
 class Transition(Generic[S]):
     state: S
     events: tuple[tuple[Status, str], ...] = ()
+    pause_seconds: float = 0.0
+    """Before the next attempt. Slurm makes a longer pause of its own."""
 
     def recorded(self, log: EventLog) -> S:
         """Call it before the state is stored: an event may then be written twice, but is never missing."""
@@ -95,13 +98,23 @@ def on_hold(state: S, held: bool, *, preemptible: bool) -> S:
     return stopping(state, "held", HELD_BY_OWNER) if held and preemptible else state
 
 
-def after_attempt(job: Job, state: S, exits: Sequence[Exit], largest_gpu_bytes: int, now: float) -> Transition[S]:
-    """`exits` are those of all attempts so far, and `largest_gpu_bytes` the most that the job could be given."""
+def after_attempt(
+    job: Job, state: S, exits: Sequence[Exit], largest_gpu_bytes: int, now: float, stalls: int = 0
+) -> Transition[S]:
+    """`exits` are those of all attempts so far, and `largest_gpu_bytes` the most that the job could be given.
+
+    `stalls` is from `count_stalls`.
+    """
     if state.stop == "cancelled" and exits[-1].kind != "succeeded":
         return ended(state, "cancelled", CANCELLED_BY_OWNER, now)
     status, message, request = _next_step(job, state.request, exits, largest_gpu_bytes)
     if status in ("succeeded", "failed", "cancelled"):
         return ended(state, status, message, now)
+    if stalls >= MOST_STALLS_IN_A_ROW:
+        advice = "Something other than the scheduler signals it, or the script signals itself"
+        return ended(state, "failed", f"was preempted {stalls} times in a row without progress. {advice}", now)
+    if pause := 2 ** (stalls - 1) if stalls > 1 else 0:
+        message += f"; it made no progress in {stalls} attempts, so it waits {pause} s"
     is_eviction = status == "preempted"
     after = replace(
         state,
@@ -111,7 +124,8 @@ def after_attempt(job: Job, state: S, exits: Sequence[Exit], largest_gpu_bytes: 
         evictions=state.evictions + is_eviction,
         stop=None,
     )
-    return Transition(after, ((status, message), ("pending", "requeued")) if is_eviction else ((status, message),))
+    events: list[tuple[Status, str]] = [(status, message), ("pending", "requeued")]
+    return Transition(after, tuple(events[: 1 + is_eviction]), pause)
 
 
 def after_others(state: S, statuses: Mapping[str, str | None], now: float) -> Transition[S] | None:
@@ -143,7 +157,7 @@ def _next_step(job: Job, request: Request, exits: Sequence[Exit], largest_gpu_by
         return _after_out_of_memory(last, count, request, largest_gpu_bytes)
     if last.kind == "lost":
         recent = exits[-MOST_LOSSES_IN_A_ROW:]
-        if sum(exit.kind == "lost" and exit.seconds < _LONG_ATTEMPT_SECONDS for exit in recent) < MOST_LOSSES_IN_A_ROW:
+        if sum(exit.kind == "lost" and exit.seconds < LONG_ATTEMPT_SECONDS for exit in recent) < MOST_LOSSES_IN_A_ROW:
             return _Step("pending", f"{last.message}; requeued", request)
         return _Step("failed", f"{last.message}, {MOST_LOSSES_IN_A_ROW} times in a row", request)
     # A disk can be full for too short a time for the supervisor to see it. One that stays full must not mean a loop.

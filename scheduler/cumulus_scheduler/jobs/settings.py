@@ -1,13 +1,13 @@
 """`config.toml` in CUMULUS_HOME. The variable CUMULUS_<NAME> overrides the setting <name>."""
 
 import os
-import sys
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar, get_origin
 
-from cumulus.errors import CumulusError, InputError
+from cumulus.errors import InputError
 from cumulus.runs.attempt import DEFAULT_GRACE_SECONDS
 from cumulus.storage.home import Home
+from cumulus.text.documents import toml_document
 from cumulus.text.user_files import read_user_text
 from cumulus.units import parse_duration, parse_size
 from cumulus_scheduler.options import OptionSet, option
@@ -64,13 +64,4 @@ def variable_for(setting: str) -> str:
 def _read_file(home: Home) -> dict[str, Any]:
     if not home.settings.exists():
         return {}
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        return tomllib.loads(read_user_text(home.settings))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        fix = 'Write one `name = value` a line, with text in straight quotes: storage = "s3://bucket".'
-        raise CumulusError(f"{home.settings} is not valid TOML: {error}. {fix}") from None
+    return toml_document(read_user_text(home.settings), home.settings)

@@ -44,20 +44,22 @@ class Cluster:
         self._matches: dict[tuple[str, ...], Mask] = {}
 
         self.models = sorted({gpu.model for node in nodes for gpu in node.gpus})
-        table = np.zeros((len(nodes), self.width, 6), np.int64)
+        table = np.zeros((len(nodes), self.width, 7), np.int64)
         for n, node in enumerate(nodes):
             for g, gpu in enumerate(node.gpus):
                 model = self.models.index(gpu.model)
-                table[n, g] = gpu.memory_bytes, gpu.foreign_bytes, gpu.available, model, gpu.is_quiet, gpu.is_exclusive
+                flags = gpu.is_quiet, gpu.is_exclusive
+                table[n, g] = gpu.memory_bytes, gpu.foreign_bytes, gpu.available, model, *flags, gpu.foreign_sm_percent
         self.memory: Amounts = table[..., 0].copy()
         self.foreign: Amounts = table[..., 1].copy()
         self.model: Amounts = table[..., 3].copy()
         self.offered: Amounts = np.maximum(self.memory - self.foreign, 0) * table[..., 2]
         self.quiet: Mask = (self.offered > 0) & (table[..., 4] > 0)
         self.exclusive: Mask = table[..., 5] > 0
-        hosts = [node.cpu_milli for node in nodes] + [node.ram_bytes for node in nodes]
+        hosts = [node.cpu_milli - node.foreign_cpu_milli for node in nodes]
+        hosts += [node.ram_bytes - node.foreign_ram_bytes for node in nodes]
         self.capacity: Amounts = np.concatenate(
-            [self.offered.ravel(), np.full(self._slots, 100), np.array(hosts, np.int64)]
+            [self.offered.ravel(), np.maximum(100 - table[..., 6].ravel(), 0), np.maximum(np.array(hosts, np.int64), 0)]
         )
         self._point_at(self.capacity.copy())
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from cumulus.units import format_size
 from cumulus_scheduler.placement.cluster import Cluster
-from cumulus_scheduler.placement.records import Node, Request, Running, Share, Waiting
+from cumulus_scheduler.placement.records import Gpu, Node, Request, Running, Share, Waiting
 
 _MOST_NAMED = 4
 
@@ -18,7 +18,12 @@ def refusal(nodes: Sequence[Node], request: Request) -> str | None:
         return None
     cluster = Cluster(
         [
-            replace(node, gpus=tuple(replace(gpu, foreign_bytes=0, available=True) for gpu in node.gpus))
+            Node(
+                node.name,
+                tuple(Gpu(gpu.id, gpu.model, gpu.memory_bytes) for gpu in node.gpus),
+                node.cpu_milli,
+                node.ram_bytes,
+            )
             for node in nodes
         ]
     )
@@ -110,9 +115,16 @@ def _withheld(cluster: Cluster, request: Request) -> str:
     causes = []
     if out := [gpu.id for node in cluster.nodes for gpu in node.gpus if not gpu.available]:
         causes.append(f"{_listed('GPU', out)} {'is' if len(out) == 1 else 'are'} drained or lost")
-    taken = cluster.foreign[~cluster.with_free(cluster.capacity).usable(request) & (cluster.foreign > 0)]
+    roomy = cluster.with_free(cluster.capacity).usable(replace(request, sm_percent=0))
+    taken = cluster.foreign[~roomy & (cluster.foreign > 0)]
     if len(taken):
         causes.append(f"other people hold {format_size(int(taken.sum()))} on {_count(len(taken), 'GPU')}")
+    if request.cpu_milli and (cores := sum(node.foreign_cpu_milli for node in cluster.nodes)):
+        causes.append(f"other people hold {_cores(cores)}")
+    if request.ram_bytes and (ram := sum(node.foreign_ram_bytes for node in cluster.nodes)):
+        causes.append(f"other people hold {format_size(ram)} of RAM")
+    if request.sm_percent and any(gpu.foreign_sm_percent for node in cluster.nodes for gpu in node.gpus):
+        causes.append("other people hold a share of the compute")
     return " and ".join(causes)
 
 

@@ -22,6 +22,7 @@ class Gpu:
     """False when drained or lost."""
     is_exclusive: bool = False
     """Whether it admits one process at a time, so that any job takes all of it."""
+    foreign_sm_percent: int = 0
 
     @property
     def is_quiet(self) -> bool:
@@ -40,6 +41,9 @@ class Node:
     gpus: tuple[Gpu, ...]
     cpu_milli: int
     ram_bytes: int
+    foreign_cpu_milli: int = 0
+    foreign_ram_bytes: int = 0
+    """Reserved by other people, and so not offered."""
 
     def could_host(self, request: "Request") -> bool:
         """Whether it could be one of the request's nodes, if it were empty and undrained."""

@@ -1,11 +1,13 @@
 """What a job runs, and the snapshot that it runs in."""
 
+import ast
 import logging
 import os
 import re
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +20,7 @@ from cumulus_scheduler.submit.bundling.project import Project, find_root
 from cumulus_scheduler.supervision.relay import SHELLS
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
+_LARGEST_NAMELESS_SCRIPT_BYTES = 2**20
 _FOR_THE_SHELL = re.compile(r"[|&;<>()$`*?~#\n]")
 _SEVERAL_COMMANDS = re.compile(r"[|&;#\n]")
 _TAKES_ARGUMENTS = re.compile(r"\$\{?[@*1-9]|getopts")
@@ -47,6 +50,7 @@ def take_along(spec: JobSpec, limit_bytes: int) -> tuple[JobSpec, Bundle]:
     words = [*spec.args, *(value for values in spec.sweep.values() for value in values)]
     script = None if spec.script is None else find_script(cwd / expand_home(spec.script) if spec.cwd else spec.script)
     if script is not None and script.suffix not in SHELL_SUFFIXES:
+        _check_is_python(script)
         alone = collect(
             script,
             include=project.include,
@@ -96,6 +100,18 @@ def name_of(spec: JobSpec) -> str:
     if "-m" in words[:-1]:
         return words[words.index("-m") + 1]
     return " ".join([Path(words[0]).name, *filter(str.isidentifier, words[1:2])])
+
+
+def _check_is_python(script: Path) -> None:
+    """Settings and data can pass for Python that does nothing, and would then succeed."""
+    if script.suffix == ".py":
+        return
+    with script.open("rb") as stream, suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        nodes = ast.walk(ast.parse(stream.read(_LARGEST_NAMELESS_SCRIPT_BYTES)))
+        if any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom) for node in nodes):
+            return
+    fix = "Give a .py file, or a command after --. `cumulus submit` also reads job files in YAML, JSON and TOML."
+    raise InputError("script", str(script), "is not a Python script", fix)
 
 
 def _in_its_project(script: Path, alone: Bundle, project: Project, *, is_named: bool) -> Bundle:

@@ -6,10 +6,8 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cumulus.errors import InputError
@@ -22,16 +20,16 @@ from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.registry import JobOptions, admit
 from cumulus_scheduler.environments.images import choose_runtime, resolve_mounts
 from cumulus_scheduler.environments.requirements import read_requirements
+from cumulus_scheduler.jobs.announcement import announced_git, write_folder
+from cumulus_scheduler.jobs.arrays import list_tasks
 from cumulus_scheduler.jobs.folder import JobFolder, UnknownJobError
 from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.settings import SharedSettings
 from cumulus_scheduler.jobs.spec import CONTROL_CHARACTER, swept_variables
-from cumulus_scheduler.submit.announcement import announce, announced_git
 from cumulus_scheduler.submit.bundling.code import Bundle, stored_bundle
+from cumulus_scheduler.submit.configured import from_config
 from cumulus_scheduler.submit.program import check_program, name_of, take_along
-from cumulus_scheduler.submit.sizing import Sizing, fingerprint, resized, size_job
-
-_WRITERS = 32
+from cumulus_scheduler.submit.sizing import Sizing, fingerprint, remember, resized, size_job
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,7 @@ class Submission:
     inherited: dict[str, str]
     git: dict[str, str]
     """The state of the project's repository, as MLflow's tags."""
+    sizings: dict[str, Sizing] = field(default_factory=dict)
 
     @classmethod
     def prepare(cls, options: JobOptions, home: Home, settings: SharedSettings, backend: Backend) -> "Submission":
@@ -74,10 +73,13 @@ class Submission:
 
             rehearser = Rehearser(bundle, home, settings, backend, setup)
         sizings: dict[str, Sizing] = {}
+        fingerprints: dict[str, str] = {}
         jobs = []
         for index, (task, point) in enumerate(spec.tasks()):
             if (key := fingerprint(task, code_digest)) not in sizings:
-                sizings[key] = size_job(task, key, home, rehearser)
+                configured = from_config(task, bundle, home, has_setup=bool(setup))
+                fingerprints[key] = fingerprint(task, code_digest + configured.outside_digest) if configured else key
+                sizings[key] = size_job(task, fingerprints[key], home, rehearser, configured, code_digest)
             job = Job(
                 job_id=f"{job_id}_{index}" if spec.is_array else job_id,
                 name=f"{name}[{index}]" if spec.is_array else name,
@@ -87,7 +89,7 @@ class Submission:
                 project_root=str(bundle.root) if bundle.is_project else None,
                 submitted_at=now,
                 python=sys.executable,
-                fingerprint=key,
+                fingerprint=fingerprints[key],
                 request=sizings[key].request,
                 sizing=sizings[key].explanation,
                 estimate=sizings[key].estimate,
@@ -103,7 +105,7 @@ class Submission:
             )
             jobs.append(job)
         backend.check(jobs)
-        return cls(job_id, jobs, bundle, spec.env, outside_job(), git_tags(beside, bundle.sources.values()))
+        return cls(job_id, jobs, bundle, spec.env, outside_job(), git_tags(beside, bundle.sources.values()), sizings)
 
     @classmethod
     def repeating(cls, folders: list[JobFolder], home: Home, backend: Backend) -> "Submission":
@@ -126,29 +128,24 @@ class Submission:
 
     @contextmanager
     def written(self, home: Home) -> Iterator[None]:
-        """Write the job folders. They are removed again if the block, which queues them, fails."""
-        folders = [JobFolder.of(home.create(), job.job_id) for job in self.jobs]
-        folders[0].path.mkdir(mode=0o700, parents=True)
-        inherited = {**self.inherited, "CUMULUS_HOME": str(home.root)}
+        """Write the first job's folder. It is removed again if the block, which queues the jobs, fails."""
+        first, folder = self.jobs[0], JobFolder.of(home.create(), self.jobs[0].job_id)
+        folder.path.mkdir(mode=0o700, parents=True)
+        environment = {**self.inherited, "CUMULUS_HOME": str(home.root), **self.env}
         try:
-            folders[0].submitting.touch()
-            self.bundle.copy_to(folders[0].code)
-            # Nearly all of the time goes into syncing, and a filesystem does many syncs at the price of one.
-            with ThreadPoolExecutor(_WRITERS) as writers:
-                list(writers.map(partial(self._write, inherited), self.jobs, folders))
+            folder.submitting.touch()
+            remember(home, self.sizings.items())
+            self.bundle.copy_to(folder.code)
+            write_folder(folder, first, environment | swept_variables(first.sweep_point), self.git)
+            if len(self.jobs) > 1:
+                list_tasks(folder, self.jobs)
             yield
         except Exception:
             # Not after Ctrl-C, which may come when the jobs are already queued. `cumulus clean` removes strays.
-            for folder in folders:
-                shutil.rmtree(folder.path, ignore_errors=True)
+            for job in self.jobs:
+                shutil.rmtree(JobFolder.of(home, job.job_id).path, ignore_errors=True)
             raise
-        folders[0].submitting.unlink(missing_ok=True)
-
-    def _write(self, inherited: dict[str, str], job: Job, folder: JobFolder) -> None:
-        folder.path.mkdir(mode=0o700, exist_ok=True)
-        environment = {**inherited, **self.env, **swept_variables(job.sweep_point)}
-        folder.save(job, environment)
-        announce(job, folder, environment, self.env, self.git)
+        folder.submitting.unlink(missing_ok=True)
 
 
 def _unfinished(job_ids: list[str], home: Home, backend: Backend) -> list[str]:
@@ -188,7 +185,7 @@ def _storage_url(storage: str | None) -> str | None:
     nearest = next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError("storage", storage, f"cannot be written, because of {nearest}", "Choose a folder that can.")
-    return location.url
+    return location.address
 
 
 def _plain(hints: dict[str, object]) -> dict[str, object]:

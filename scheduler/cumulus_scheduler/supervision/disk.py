@@ -1,6 +1,5 @@
 """A full disk, which leaves a script no room to say that it died of one."""
 
-import errno
 import shutil
 import time
 from collections.abc import Callable
@@ -8,8 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from cumulus.storage.home import Home
 from cumulus.units import MIB
 from cumulus_scheduler.jobs.attempts import Exit
+from cumulus_scheduler.jobs.spare import Spare, is_lack_of_room
 
 _LAST_BYTES = MIB
 _DYING_SECONDS = 15.0
@@ -23,11 +24,14 @@ class Disk:
         self._folder = folder
         self._was_full_at = -float("inf")
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Whether it is full."""
         with suppress(OSError):
             usage = shutil.disk_usage(self._folder)
             if usage.free < _LAST_BYTES < usage.total:  # Some network filesystems report no sizes at all.
                 self._was_full_at = time.monotonic()
+                return True
+        return False
 
     def explain(self, exit: Exit) -> Exit:
         """A failure on a full disk is not the script's own, so the job runs again once there is room."""
@@ -42,6 +46,7 @@ class Disk:
             try:
                 return write()
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if not is_lack_of_room(error):
                     raise
-                time.sleep(1)
+                if not Spare(Home(self._folder.parents[1])).give_up():
+                    time.sleep(1)

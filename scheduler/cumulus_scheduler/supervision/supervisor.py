@@ -21,6 +21,7 @@ from cumulus_scheduler.supervision.containers import worker_for
 from cumulus_scheduler.supervision.disk import Disk
 from cumulus_scheduler.supervision.endpoints import ServiceWatch
 from cumulus_scheduler.supervision.limits import Limits
+from cumulus_scheduler.supervision.log_limit import cut_if_too_long
 from cumulus_scheduler.supervision.process_tree import adopt_orphans, kill_descendants, stop_descendants, survivors
 from cumulus_scheduler.supervision.relay import Relay
 from cumulus_scheduler.supervision.storage_copy import StorageCopy
@@ -71,6 +72,7 @@ class Supervisor:
         finally:
             kill_descendants()
         exit = self._disk.explain(exit)
+        self._limit_logs()
         self._record_profile(exit)
         exit = replace(
             exit,
@@ -139,7 +141,7 @@ class Supervisor:
                 cause = self._limits.breach() if next_check else None
                 next_check = now + _CHECK_SECONDS
                 self._service.look()
-                self._disk.look()
+                self._limit_logs()
             if cause is not None and deadline is None:
                 deadline = now + self._job.grace_seconds
                 relay = self._signal(list(processes.values()), is_script)
@@ -152,6 +154,13 @@ class Supervisor:
                 self._flag.wait(_CHECK_SECONDS)
             else:
                 time.sleep(0.02)
+
+    def _limit_logs(self) -> None:
+        is_disk_full = self._disk.look()
+        for rank in self._log_starts:
+            if message := cut_if_too_long(self._folder.log(rank), is_disk_full=is_disk_full):
+                self._log_starts[rank] = 0
+                self._attempt.events.note(message)
 
     def _signal(self, processes: "list[subprocess.Popen[bytes]]", is_script: bool) -> Relay | None:
         running = [process.pid for process in processes if process.returncode is None]

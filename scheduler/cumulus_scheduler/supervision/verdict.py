@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cumulus.runs.attempt import Outcome
 from cumulus.vram.meter import OUT_OF_MEMORY_PHRASES
-from cumulus_scheduler.jobs.attempts import Exit
+from cumulus_scheduler.jobs.attempts import SIGNALLED_FROM_OUTSIDE, Exit
 
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)$", re.MULTILINE)
@@ -19,7 +19,7 @@ _MOST_LINES_QUOTED = 8
 def judge_failure(codes: Sequence[int], outcome: Outcome | None, output: str) -> Exit:
     """For ranks that ended with these non-zero statuses before the supervisor had asked any to stop."""
     if outcome == "preempted":
-        return Exit("preempted", "was signalled from outside, and saved", codes[0])
+        return Exit("preempted", SIGNALLED_FROM_OUTSIDE, codes[0])
     # When one rank is killed its peers fail too, and theirs is not the cause.
     for code in codes:
         if code in _FROM_OUTSIDE:
@@ -39,12 +39,12 @@ def judge(codes: Sequence[int], outcome: Outcome | None, cause: Exit | None) -> 
     """For an attempt whose ranks have all ended. `cause` is why they were told to stop, if they were."""
     if cause is None:
         if outcome == "preempted":
-            return Exit("preempted", "was signalled from outside, and saved", 0)
+            return Exit("preempted", SIGNALLED_FROM_OUTSIDE, 0)
         return Exit("succeeded", "finished", 0)
     # Status 0 after a signal proves nothing: plain Lightning exits so on SIGTERM, with its work undone.
     if cause.kind == "preempted" and outcome == "completed" and not any(codes):
         return Exit("succeeded", "finished", 0)
-    if cause.kind == "preempted":
+    if cause.kind == "preempted" and cause.message != SIGNALLED_FROM_OUTSIDE:
         saved = "it saved a checkpoint" if outcome == "preempted" else "it recorded no checkpoint"
         return Exit("preempted", f"{cause.message}; {saved}", codes[0])
     return cause

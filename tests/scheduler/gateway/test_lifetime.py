@@ -1,4 +1,5 @@
 import socket
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
@@ -87,3 +88,17 @@ def test_a_server_on_another_nodes_loopback_is_told_to_listen_more_widely(cluste
     with pytest.raises(CumulusError, match=r"elsewhere.*listen on 0\.0\.0\.0"):
         cluster.client.wait_for_tunnel(job_id)
     assert replace(endpoint, address="0.0.0.0").host == "elsewhere"
+
+
+def test_past_its_descriptors_the_gateway_says_503_and_then_serves_again(cluster, serve):
+    service, gateway = serve(), GatewayControl(cluster.home)
+    process = psutil.Process(gateway.pid())
+    soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard
+    process.rlimit(psutil.RLIMIT_NOFILE, (62, 62))
+
+    with ExitStack() as streams:
+        statuses = [streams.enter_context(service.open("/stream?until=never")).status for _ in range(30)]
+
+    assert statuses == [200] * 10 + [503] * 20
+    until(lambda: service.status() == 200)

@@ -123,7 +123,7 @@ def test_other_simulated_gpus_are_refused_while_jobs_use_the_first(cluster, monk
         ("backend = local", "is not valid TOML.*line 1"),
         ("simulated_gpus = [0]", "is not a GPU's size"),
         ("code_size_limit = 'lots'", "'lots' is not a size"),
-        ("a = " + "[" * 5000, "is not valid TOML"),
+        ("a = " + "[" * 5000, "is nested over 32 levels"),
     ],
     ids=lambda value: value[:20],
 )

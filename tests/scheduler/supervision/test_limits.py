@@ -72,6 +72,17 @@ def test_a_job_without_hints_gets_a_whole_gpu_once_and_then_what_it_measured(clu
     assert "whole GPUs" in other.sizing
 
 
+def test_after_runs_at_two_batch_sizes_another_gets_a_share(cluster, real_gpus):
+    source = USE_GPU + "    import sys; use(2 + int(sys.argv[2]) // 4); time.sleep(3)"
+
+    for size in ("4", "20"):
+        cluster.run(source, args=["--batch-size", size])
+    between = cluster.client.dry_run(cluster.script(source), args=["--batch-size", "12"])
+
+    assert 5 * GIB <= between.estimate["required_bytes"] < 6.5 * GIB
+    assert "runs with other arguments" in between.sizing
+
+
 def test_simulated_gpus_teach_the_predictor_nothing(cluster, driver):
     cluster.run(USE_GPU + "    use(5); time.sleep(1)")
 

@@ -15,13 +15,16 @@ from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share, state_of
+from cumulus_scheduler.backends.local.reservations import Compute
 from cumulus_scheduler.backends.local.standby import Standby
 from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.arrays import write_task
 from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit, Launch, read_exits
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
 from cumulus_scheduler.jobs.history import learn_from
 from cumulus_scheduler.jobs.lifecycle import JobState, Transition
-from cumulus_scheduler.placement.records import Share
+from cumulus_scheduler.jobs.stalls import count_stalls
+from cumulus_scheduler.placement.records import Node, Share
 from cumulus_scheduler.supervision.process_tree import kill_strays
 
 GPU_GONE = "its GPU is gone"
@@ -37,11 +40,14 @@ class Attempts:
         self._supervisors: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, job_id: str, share: Share, reason: str, machine: Machine, protection_seconds: float) -> bool:
-        """Returns False if another user's daemon took the memory first."""
-        reservation = machine.reservations.publish(dict(zip(share.gpu_ids, share.vram_bytes, strict=True)))
+        """Returns False if another user's daemon took the room first."""
+        if (row := self._queue.row(job_id)) is None:
+            return True
+        compute = Compute.of(decode_request(row["request"]))
+        reservation = machine.reservations.publish(dict(zip(share.gpu_ids, share.vram_bytes, strict=True)), compute)
         try:
             # Publish, then look: of two daemons that race, at least one sees the other. No lock that a user could hog.
-            if self._is_overbooked(share, machine.gpus()):
+            if self._is_overbooked(share, compute, machine.node(machine.gpus(), shared=True)):
                 return False
             with self._queue.transaction():
                 row = self._queue.row(job_id)
@@ -64,7 +70,13 @@ class Attempts:
                 if not self._is_over(folder, row["attempt"]):
                     continue
                 exits, largest_bytes = self._observe(folder, row, machine, gpus)
-                change = partial(lifecycle.after_attempt, folder.job(), exits=exits, largest_gpu_bytes=largest_bytes)
+                change = partial(
+                    lifecycle.after_attempt,
+                    folder.job(),
+                    exits=exits,
+                    largest_gpu_bytes=largest_bytes,
+                    stalls=count_stalls(folder, exits),
+                )
                 exit_code = exits[-1].exit_code
             except FOLDER_DAMAGE as error:
                 if kill_strays(folder, row["attempt"]):
@@ -73,17 +85,26 @@ class Attempts:
             self._supervisors.pop(row["job_id"], None)
             self._store(folder, change, exit_code)
 
-    def _is_overbooked(self, share: Share, gpus: list[GpuState]) -> bool:
-        free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in gpus}
-        for held in [share, *(job.shares[0] for job in self._queue.running())]:
+    def _is_overbooked(self, share: Share, compute: Compute, node: Node) -> bool:
+        free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in node.gpus}
+        free_sm = {gpu.id: 100 - gpu.foreign_sm_percent for gpu in node.gpus}
+        cpu, ram = node.cpu_milli - node.foreign_cpu_milli, node.ram_bytes - node.foreign_ram_bytes
+        for held, used in [
+            (share, compute),
+            *((job.shares[0], Compute.of(job.request)) for job in self._queue.running()),
+        ]:
+            cpu, ram = cpu - used.cpu_milli, ram - used.ram_bytes
             for gpu_id, size in zip(held.gpu_ids, held.vram_bytes, strict=True):
                 free[gpu_id] = free.get(gpu_id, 0) - size
-        return any(free[gpu_id] < 0 for gpu_id in share.gpu_ids)
+                free_sm[gpu_id] = free_sm.get(gpu_id, 0) - used.sm_percent
+        left = [free[gpu_id] for gpu_id in share.gpu_ids] + [cpu * compute.cpu_milli, ram * compute.ram_bytes]
+        return min(left + [free_sm[gpu_id] * compute.sm_percent for gpu_id in share.gpu_ids]) < 0
 
     def _launch(self, row: sqlite3.Row, attempt: int, share: Share, reason: str, reservation: int) -> None:
         folder = JobFolder.of(self._home, row["job_id"])
         files = AttemptFiles(folder, attempt)
         try:
+            write_task(folder)
             limit = folder.job().spec.time_limit_seconds
             launch = Launch(
                 attempt=attempt,
@@ -142,6 +163,11 @@ class Attempts:
             if (state := transition.state).ended_at:
                 self._queue.store(folder.run_id, state, exit_code=exit_code)
             else:
-                self._queue.store(folder.run_id, state, share=None)
+                self._queue.store(
+                    folder.run_id,
+                    state,
+                    share=None,
+                    protected_until=transition.pause_seconds and time.time() + transition.pause_seconds,
+                )
             outbox.request(self._home, folder)
         logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], transition.events[0][0])

@@ -2,24 +2,38 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.storage.home import Home
-from cumulus.tracking import outbox
 from cumulus_scheduler import placement
 from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.local.admission import check_jobs, check_variables
-from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.local.control import DAEMON_VERSION, DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.local.options import LocalSettings
 from cumulus_scheduler.backends.local.queue import Queue, state_of
-from cumulus_scheduler.backends.local.stops import send_stops
+from cumulus_scheduler.backends.local.stops import record_ending, send_stops
 from cumulus_scheduler.jobs import lifecycle
-from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.arrays import write_task
+from cumulus_scheduler.jobs.folder import JobFolder, Part
 from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.reports import GpuReport, JobReport, NodeReport
+from cumulus_scheduler.jobs.spare import Spare
 from cumulus_scheduler.placement import Evict, Start, Waiting
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _even_on_a_full_disk(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    @wraps(method)
+    def insisting(backend: Any, /, *arguments: P.args, **options: P.kwargs) -> R:
+        return Spare(backend._home).insist(lambda: method(backend, *arguments, **options))
+
+    return insisting
 
 
 class LocalBackend(Backend):
@@ -31,6 +45,14 @@ class LocalBackend(Backend):
     def __init__(self, home: Home, settings: LocalSettings) -> None:
         super().__init__(home)
         self._settings, self._daemon = settings, DaemonControl(home)
+
+    def fetch(self, job_id: str, parts: Sequence[Part]) -> JobFolder:
+        if write_task(folder := JobFolder.of(self._home, job_id)):
+            with Queue(self._home) as queue:
+                row = queue.row(job_id)
+            if row is not None and row["ended_at"]:
+                folder.event_log().append("status", status=row["status"], message=row["reason"], time=row["ended_at"])
+        return folder
 
     def describe(self) -> str:
         pid = self._daemon.pid()
@@ -46,7 +68,7 @@ class LocalBackend(Backend):
         with Queue(self._home) as queue:
             machine = Machine(self._home, self._settings, self._settings.simulated_gpus)
             waiting = [*queue.waiting()[0], Waiting(job.job_id, job.request, job.spec.priority, now)]
-            nodes = [machine.node(machine.gpus(), queue.fact("drained"))]
+            nodes = [machine.node(machine.gpus(), queue.fact("drained"), shared=True)]
             decisions = placement.schedule(nodes, queue.running(), waiting, now=now, past=queue.past_requests())
         if victims := [item.job_id for item in decisions if isinstance(item, Evict) and item.for_job_id == job.job_id]:
             return f"It would evict {', '.join(victims)}, and then start."
@@ -55,7 +77,7 @@ class LocalBackend(Backend):
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
         with Queue(self._home) as queue:
-            pid, needed = self._daemon.start(), jobs[0].to_record()[1]
+            pid, needed = self._daemon.start(), DAEMON_VERSION if len(jobs) > 1 else jobs[0].to_record()[1]
             its_pid, its_version = queue.fact("daemon") or (None, 1)
             if needed > (its_version if its_pid == pid else 1):  # It has been running since before an upgrade.
                 self._daemon.stop()
@@ -75,6 +97,7 @@ class LocalBackend(Backend):
                     queue.set_awaited({**queue.awaited(), jobs[0].array_id or jobs[0].job_id: jobs[0].spec.after})
         self._daemon.wake()
 
+    @_even_on_a_full_disk
     def reports(self, job_id: str | None = None, *, ended_since: float = 0.0) -> list[JobReport]:
         with Queue(self._home) as queue:
             reports = queue.reports(job_id, ended_since=ended_since)
@@ -85,18 +108,19 @@ class LocalBackend(Backend):
     def poll_seconds(self) -> float:
         return 0.1
 
+    @_even_on_a_full_disk
     def cancel(self, job_ids: Sequence[str]) -> None:
         with Queue(self._home) as queue:
             with queue.transaction():
                 for row in _unfinished(queue, job_ids):
-                    folder = JobFolder.of(self._home, row["job_id"])
-                    state = lifecycle.cancelled(state_of(row), time.time()).recorded(folder.event_log(row["attempt"]))
-                    queue.store(row["job_id"], state)
-                    if state.ended_at:
-                        outbox.request(self._home, folder)
+                    transition = lifecycle.cancelled(state_of(row), time.time())
+                    if transition.state.ended_at:
+                        record_ending(self._home, row["job_id"], transition)
+                    queue.store(row["job_id"], transition.state)
             send_stops(self._home, queue)
         self._nudge()
 
+    @_even_on_a_full_disk
     def hold(self, job_ids: Sequence[str], held: bool) -> None:
         with Queue(self._home) as queue, queue.transaction():
             for row in _unfinished(queue, job_ids):
@@ -109,6 +133,7 @@ class LocalBackend(Backend):
                 queue.update(row["job_id"], priority=priority)
         self._nudge()
 
+    @_even_on_a_full_disk
     def forget(self, job_ids: Sequence[str]) -> None:
         with Queue(self._home) as queue, queue.transaction():
             queue.remove(job_ids)

@@ -12,6 +12,8 @@ from cumulus.storage.home import Home
 from cumulus.storage.locks import ProcessLock
 
 _PATIENCE_SECONDS = 60
+DAEMON_VERSION = 3
+"""A daemon knows the versions of a job's record up to its own. From 3 it also writes the folders of tasks."""
 
 
 class DaemonControl:

@@ -17,17 +17,18 @@ from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus.vram.nvml import release_driver
 from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts
-from cumulus_scheduler.backends.local.control import DaemonControl
+from cumulus_scheduler.backends.local.control import DAEMON_VERSION, DaemonControl
 from cumulus_scheduler.backends.local.dependencies import follow_up
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.options import DAEMON_SETTINGS
 from cumulus_scheduler.backends.local.queue import Queue, state_of
 from cumulus_scheduler.backends.local.standby import Standby
 from cumulus_scheduler.backends.local.stops import send_stops
+from cumulus_scheduler.backends.local.turns import NEXT_TURN, Turns
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.jobs import lifecycle
-from cumulus_scheduler.jobs.job import FORMAT_VERSION
+from cumulus_scheduler.jobs.spare import Spare, is_lack_of_room
 from cumulus_scheduler.placement import Share, Start, Wait, schedule
 
 _BUSY_SECONDS = 1.0
@@ -36,6 +37,7 @@ _HEAD_START_SECONDS = 0.1
 """A script that has just been started gets this long before the next supervisor loads beside it."""
 _SILENCE_SECONDS = 3.0
 """For how long the driver must not show a GPU before its jobs are ended. One reading can fail for no reason."""
+_DISK_FULL = "The disk of {} is full. `cumulus clean --older-than 0 --force` deletes the jobs that have ended."
 
 logger = logging.getLogger("cumulus")
 
@@ -45,6 +47,7 @@ class Daemon:
         self._home, self._queue = home, queue
         self.standby = Standby(home)
         self._attempts = Attempts(home, queue, self.standby)
+        self._turns, self._spare = Turns(queue), Spare(home)
         self._settings_time = self._settings_changed_at()
         self._load_settings()
         self._reasons: dict[str, str] = {}
@@ -55,7 +58,9 @@ class Daemon:
     def run_pass(self) -> float:
         """Returns how long the next one can wait."""
         self._reload_settings()
+        has_room = self._spare.refill()
         if not self._queue.has_unfinished():
+            self._turns.withdraw()
             release_driver()
             return _BUSY_SECONDS
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
@@ -72,15 +77,18 @@ class Daemon:
         waiting, kept_back = self._queue.waiting()
         for waiter in waiting if self._claims else ():
             waiter.claim = self._claims.get(waiter.job_id, ())
-        nodes = [machine.node(gpus, list(closed))]
+        reasons = dict.fromkeys(kept_back, "Its array has max_concurrent tasks under way.")
+        if not has_room:
+            reasons |= dict.fromkeys((job.job_id for job in waiting), _DISK_FULL.format(self._home.root))
+            waiting = []
+        nodes = [self._turns.node(machine, gpus, list(closed), running)]
         decisions = schedule(nodes, running, waiting, now=time.time(), past=self._queue.past_requests())
 
-        reasons = dict.fromkeys(kept_back, "Its array has max_concurrent tasks under way.")
         starts: list[tuple[str, Share, str]] = []
-        claims, has_evicted = {}, False
+        claims, has_evicted, turn = {}, False, f" {NEXT_TURN}" * self._turns.is_giving_way
         for decision in decisions:
             if isinstance(decision, Wait):
-                reasons[decision.job_id] = decision.reason
+                reasons[decision.job_id] = decision.reason + turn
                 if decision.claim:
                     claims[decision.job_id] = decision.claim
             elif isinstance(decision, Start):
@@ -92,6 +100,7 @@ class Daemon:
         send_stops(self._home, self._queue)
         won = all(self._attempts.start(*start, machine, self._settings.minimum_run_seconds) for start in starts)
         self._explain(reasons)
+        self._turns.wish(machine, gpus, list(closed), [job for job in waiting if job.job_id in reasons or not won])
         if running:
             # Not for the supervisors to start: they end all their descendants.
             outbox.start_shipper(self._home)
@@ -154,6 +163,14 @@ class Daemon:
                 logger.warning("Keeping the earlier settings: %s", error)
 
 
+def _set_up(home: Home, queue: Queue, control: DaemonControl) -> Daemon:
+    daemon = Daemon(home, queue)
+    queue.set_fact("daemon", [os.getpid(), DAEMON_VERSION])
+    with replacing(control.pid_file) as stream:
+        stream.write(str(os.getpid()).encode())
+    return daemon
+
+
 def serve(home: Home) -> None:
     """Run until SIGTERM, or until the home or the queue is removed."""
     control = DaemonControl(home.create())
@@ -162,11 +179,9 @@ def serve(home: Home) -> None:
     logging.basicConfig(stream=sys.stderr, level=logging.INFO, format="%(asctime)s %(message)s")
     stop = PreemptionFlag()
     stop.install()
-    with Queue(home) as queue:
-        daemon = Daemon(home, queue)
-        queue.set_fact("daemon", [os.getpid(), FORMAT_VERSION])
-        with replacing(control.pid_file) as stream:
-            stream.write(str(os.getpid()).encode())
+    spare = Spare(home)
+    with spare.insist(lambda: Queue(home)) as queue:
+        daemon = spare.insist(lambda: _set_up(home, queue, control))
         with suppress(FileExistsError):
             os.mkfifo(control.pipe, 0o600)
         # Open for writing too, or the pipe would read as ended whenever the last client closes it.
@@ -177,7 +192,7 @@ def serve(home: Home) -> None:
                 pause = daemon.run_pass()
             except (OSError, sqlite3.OperationalError) as error:  # A full disk, say. The next pass starts afresh.
                 logger.error("This pass failed: %s", error)
-                pause = _BUSY_SECONDS
+                pause = 0 if is_lack_of_room(error) and spare.give_up() else _BUSY_SECONDS
             if select.select([pipe], [], [], pause if daemon.standby.is_ready else min(pause, _HEAD_START_SECONDS))[0]:
                 os.read(pipe, 65_536)
             else:

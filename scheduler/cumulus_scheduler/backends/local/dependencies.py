@@ -1,13 +1,11 @@
 """Jobs that come after others."""
 
 import time
-from contextlib import suppress
 
 from cumulus.storage.home import Home
-from cumulus.tracking import outbox
 from cumulus_scheduler.backends.local.queue import Queue, state_of
+from cumulus_scheduler.backends.local.stops import record_ending
 from cumulus_scheduler.jobs import lifecycle
-from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
 
 
 def follow_up(home: Home, queue: Queue) -> None:
@@ -24,9 +22,7 @@ def follow_up(home: Home, queue: Queue) -> None:
                 if transition.state != state_of(row):
                     queue.store(row["job_id"], transition.state)
                 if transition.state.ended_at:
-                    with suppress(*FOLDER_DAMAGE):
-                        transition.recorded((folder := JobFolder.of(home, row["job_id"])).event_log(strict=True))
-                        outbox.request(home, folder)
+                    record_ending(home, row["job_id"], transition)
                 else:
                     still[follower] = [job_id for job_id in job_ids if statuses[job_id] != "succeeded"]
         if still != before:

@@ -27,6 +27,8 @@ class GpuState:
     memory_bytes: int
     used_bytes: int | None
     foreign_bytes: int
+    unreserved_bytes: int
+    """The part of that which no Cumulus has reserved."""
     has_outsider: bool
     """Whether a program that no Cumulus started is at work on it."""
     is_exclusive: bool
@@ -46,6 +48,7 @@ class Machine:
         """At the last reading, whether allowed or not."""
         self.left_out: list[LeftOutGpu] = []
         """At the last reading, the allowed GPUs that no job can have."""
+        self._of_others: list[Reservation] = []
 
     def gpus(self) -> list[GpuState]:
         survey = self._survey()
@@ -53,16 +56,31 @@ class Machine:
         self.left_out = [gpu for gpu in survey.left_out if self._is_allowed(gpu)]
         readings = [reading for reading in survey.usable if self._is_allowed(reading)]
         reservations = self.reservations.read()
+        self._of_others = [reservation for reservation in reservations if not reservation.is_ours]
         any_process = any(reading.process_bytes for reading in readings)
         covered = [(reservation, _pids(reservation) if any_process else set()) for reservation in reservations]
         return [_state(reading, covered, is_real=not self.simulated_gpus) for reading in readings]
 
-    def node(self, gpus: Sequence[GpuState], unavailable: Sequence[str] = ()) -> Node:
+    @property
+    def has_neighbours(self) -> bool:
+        """At the last reading, whether other users' jobs were running or waiting."""
+        return bool(self._of_others or self.reservations.wishes())
+
+    def node(self, gpus: Sequence[GpuState], unavailable: Sequence[str] = (), *, shared: bool = False) -> Node:
+        """With `shared`, less the compute, the cores and the RAM that other users held at the last reading."""
+        held = self._of_others if shared else []
         offered = (
-            Gpu(gpu.id, gpu.model, gpu.memory_bytes, gpu.foreign_bytes, gpu.id not in unavailable, gpu.is_exclusive)
+            Gpu(
+                *(gpu.id, gpu.model, gpu.memory_bytes, gpu.foreign_bytes, gpu.id not in unavailable, gpu.is_exclusive),
+                sum(each.compute.sm_percent for each in held if gpu.id in each.gpu_bytes),
+            )
             for gpu in gpus
         )
-        return Node(self.name, tuple(offered), self.cpus * 1000, self.ram_bytes)
+        cpu_milli, ram_bytes = (
+            sum(each.compute.cpu_milli for each in held),
+            sum(each.compute.ram_bytes for each in held),
+        )
+        return Node(self.name, tuple(offered), self.cpus * 1000, self.ram_bytes, cpu_milli, ram_bytes)
 
     def largest_share_bytes(self, gpus: Sequence[GpuState], request: Request) -> int:
         """The most that this job can hope for on each of its GPUs, given their number and type."""
@@ -124,6 +142,7 @@ def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, 
         memory_bytes=reading.capacity_bytes,
         used_bytes=reading.used_bytes if is_real else None,
         foreign_bytes=min(reading.capacity_bytes, others + unaccounted),
+        unreserved_bytes=min(reading.capacity_bytes, unaccounted),
         # Unified memory also fills with what our own jobs keep in RAM.
         has_outsider=bool(outsiders) or (unaccounted >= DESKTOP_BYTES and not reading.is_unified),
         is_exclusive=is_exclusive(reading),

@@ -2,9 +2,10 @@
 
 import json
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
@@ -12,9 +13,10 @@ from cumulus.errors import CumulusError
 from cumulus.storage.files import check_format
 from cumulus.storage.home import Home
 from cumulus.storage.locks import ProcessLock
-from cumulus_scheduler.jobs.job import Job, request_from_dict
+from cumulus_scheduler.jobs.job import Job, as_dict, request_from_dict
 from cumulus_scheduler.jobs.lifecycle import JobState
 from cumulus_scheduler.jobs.reports import JobReport, JobStatus
+from cumulus_scheduler.jobs.spare import NoRoomError, is_lack_of_room
 from cumulus_scheduler.placement.records import REMEMBERED, Request, Running, Share, Waiting
 
 FORMAT_VERSION = 1
@@ -40,7 +42,7 @@ CREATE TABLE jobs (
     evictions INTEGER NOT NULL DEFAULT 0,
     share TEXT,
     started_at REAL,
-    protected_until REAL NOT NULL DEFAULT 0,
+    protected_until REAL NOT NULL DEFAULT 0,  -- until then it is not evicted, or if it waits, not started
     stop TEXT,  -- 'preempted' or 'cancelled', while a running job is being stopped for `reason`
     ended_at REAL,
     exit_code INTEGER
@@ -71,6 +73,7 @@ class Queue:
                     self._db.execute("PRAGMA journal_mode = WAL")
                     self._db.executescript(_SCHEMA)
         except sqlite3.Error as error:
+            self._check_room(error)
             raise CumulusError(f"{self._path} cannot be opened ({error}). Restore it or move it away.") from None
 
     def __enter__(self) -> "Queue":
@@ -79,7 +82,13 @@ class Queue:
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         self._db.close()
         if isinstance(error, sqlite3.Error):
-            raise CumulusError(f"{self._path} cannot be used ({error}). Check that its disk has room.") from error
+            self._check_room(error)
+            raise CumulusError(f"{self._path} cannot be used ({error}). Try again.") from error
+
+    def _check_room(self, error: sqlite3.Error) -> None:
+        if is_lack_of_room(error):
+            fix = "Check that its disk has room, and that you may write there. The queue is intact."
+            raise NoRoomError(f"{self._path} cannot be written ({error}). {fix}") from error
 
     def is_in_place(self) -> bool:
         """False once the file has been moved away, as its errors advise, or restored from a copy."""
@@ -168,7 +177,8 @@ class Queue:
         rows.row_factory = None
         rows.execute(
             "SELECT job_id, request, priority, submitted_at, evictions, array_id, max_concurrent FROM jobs"
-            " WHERE status = 'pending' AND NOT held ORDER BY position"
+            " WHERE status = 'pending' AND NOT held AND protected_until <= ? ORDER BY position",
+            [time.time()],
         )
         waiting, kept_back = [], []
         found = rows.fetchall()
@@ -187,6 +197,9 @@ class Queue:
     def past_requests(self) -> list[Request]:
         rows = self._db.execute("SELECT request FROM jobs ORDER BY position DESC LIMIT ?", [REMEMBERED])
         return [decode_request(request) for (request,) in reversed(rows.fetchall())]
+
+    def last_start(self) -> float:
+        return float(self._db.execute("SELECT max(started_at) FROM jobs").fetchone()[0] or 0)
 
     def has_unfinished(self) -> bool:
         return self._db.execute("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1").fetchone() is not None
@@ -217,7 +230,7 @@ def state_of(row: sqlite3.Row) -> JobState:
 def _encode(value: object) -> object:
     if isinstance(value, str):  # A reason may quote a file name that is not UTF-8, which SQLite refuses.
         return value.encode(errors="replace").decode()
-    return json.dumps(asdict(value)) if isinstance(value, Request | Share) else value
+    return json.dumps(as_dict(value)) if isinstance(value, Request | Share) else value
 
 
 @lru_cache(maxsize=2**14)

@@ -25,6 +25,7 @@ from cumulus_scheduler.backends.slurm.reports import job_report, node_report
 from cumulus_scheduler.backends.slurm.sbatch import rehearse, resubmit, send, withdraw
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.jobs import lifecycle
+from cumulus_scheduler.jobs.arrays import write_tasks
 from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.reports import JobReport, NodeReport
@@ -70,6 +71,7 @@ class SlurmBackend(Backend):
         return f"It would ask Slurm for {draft.choice.description}. {room} now.\n\n{draft.script(ledgers)}"
 
     def enqueue(self, jobs: Sequence[Job]) -> None:
+        write_tasks(self._home, [job.job_id for job in jobs])
         ledgers, plan = self._ledgers(jobs), preparation.plan_for(self._home, self._settings)
         plan = preparation.prepare(self._home, ledgers[0].folder, jobs[0], plan)
         ledgers[0].save_plan(plan)

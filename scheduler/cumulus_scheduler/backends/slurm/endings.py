@@ -9,6 +9,7 @@ from cumulus_scheduler.backends.slurm.ledger import Entry, Ledger
 from cumulus_scheduler.jobs import lifecycle
 from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit
 from cumulus_scheduler.jobs.lifecycle import HELD_BY_OWNER, Ending, Stop, Transition
+from cumulus_scheduler.jobs.stalls import count_stalls
 
 VANISHED = Exit("lost", "lost a node or its supervisor")
 OUT_OF_RAM = Exit("over_limit", "used more RAM than Slurm gave it. Raise memory_request")
@@ -39,7 +40,8 @@ def conclude(ledger: Ledger, entry: Entry, silence: Exit = VANISHED) -> Transiti
     """What follows the running attempt. `silence` stands for a node that left no record. It writes nothing."""
     exit = _attempt_exit(ledger, entry, silence)
     largest, exits = entry.ticket.largest_gpu_bytes if entry.ticket else 0, [*ledger.exits(), exit]
-    after = lifecycle.after_attempt(ledger.folder.job(), replace(entry, exit=exit), exits, largest, time.time())
+    job, stalls = ledger.folder.job(), count_stalls(ledger.folder, exits)
+    after = lifecycle.after_attempt(job, replace(entry, exit=exit), exits, largest, time.time(), stalls)
     # Slurm requeues a job only on the terms that it had.
     if not after.state.ended_at and (entry.is_outdated or after.state.request != entry.request):
         return replace(after, state=replace(after.state, ticket=None))

@@ -5,9 +5,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from cluster import Cluster
@@ -15,7 +17,8 @@ from cumulus.storage.home import Home
 from cumulus.units import GIB
 from cumulus_scheduler.backends.local.daemon import Daemon
 from cumulus_scheduler.backends.local.queue import Queue
-from cumulus_scheduler.backends.local.reservations import Reservations
+from cumulus_scheduler.backends.local.reservations import Compute, Reservations, Wish
+from cumulus_scheduler.backends.local.turns import NEXT_TURN
 from nvidia_driver import USE_GPU
 from waiting import until
 
@@ -125,7 +128,7 @@ def test_another_users_share_holds_even_while_their_daemon_is_down(cluster, coll
     cluster.run("", vram_gb=8)
 
     assert cluster.client.get_status(ours) == "pending"
-    published = [path for path in (tmp_path / "shares").iterdir() if str(16 * GIB) in path.read_text()]
+    published = [path for path in (tmp_path / "shares").glob("*-share-*") if str(16 * GIB) in path.read_text()]
     assert [stat.S_IMODE(path.stat().st_mode) for path in published] == [0o644]
     assert not any(word in published[0].name + published[0].read_text() for word in ("secret", theirs, "home"))
     colleague.dismiss(theirs)
@@ -187,3 +190,55 @@ def test_a_share_ends_with_its_holder_and_rubbish_in_the_folder_is_passed_over(h
 
     os.close(descriptor)
     until(lambda: reservations.read() == [])
+
+
+@pytest.mark.parametrize("size", [{}, {"vram_gb": 20}, {"gpu_count": 0, "cpus": len(os.sched_getaffinity(0))}], ids=str)
+def test_users_take_turns(cluster, colleague, size):
+    first = cluster.occupy(**size)
+    tasks = cluster.submit("", array=3, **size)
+    theirs = [colleague.submit("", **size) for _ in range(2)]
+    colleague.wait_until(theirs[1], lambda job: job.reason.startswith("Needs"))
+    until(lambda: NEXT_TURN in cluster.client.get_job(f"{tasks}_0").reason)
+
+    cluster.dismiss(first)
+    cluster.finish(tasks)
+    colleague.finish(theirs[1])
+
+    jobs = [*cluster.client.list_jobs(tasks), *map(colleague.client.get_job, theirs)]
+    order = [job.job_id in theirs for job in sorted(jobs, key=lambda job: job.started_at)]
+    assert order == [True, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [
+        ({"sm_percent": 60}, "a share of the compute"),
+        ({"cpus": len(os.sched_getaffinity(0))}, "CPU core"),
+        ({"memory_request": str(psutil.virtual_memory().total * 3 // 5)}, "of RAM"),
+    ],
+    ids=["compute", "cores", "RAM"],
+)
+def test_nothing_is_booked_twice_across_users(cluster, colleague, size, words):
+    ours = cluster.occupy(vram_gb=1, **size)
+    theirs = colleague.submit("", vram_gb=1, **size)
+
+    assert words in colleague.wait_until(theirs, lambda job: "other people hold" in job.reason).reason.split("hold")[1]
+    colleague.run("", vram_gb=1)
+    cluster.dismiss(ours)
+    colleague.finish(theirs)
+
+
+@pytest.mark.parametrize(("age", "silence", "is_kept"), [(0, 0, True), (0, 100, False), (4000, 0, False)])
+def test_room_is_not_kept_for_a_stuck_daemon_or_for_ever(cluster, driver, real_gpus, tmp_path, age, silence, is_kept):
+    driver.plug(24, 24)
+    cluster.occupy(preemptible=False)
+    times = {"last_start": 0, "since": time.time() - age, "renewed_at": time.time() - silence}
+    wish = Wish(gpu_count=2, gpu_ids=["GPU-0", "GPU-1"], gpu_bytes=None, compute=Compute(), **times)
+    descriptor = Reservations(tmp_path / "shares", Home(tmp_path / "other-home")).publish_wish(wish)
+
+    job_id = cluster.submit("")
+    if is_kept:
+        cluster.wait_until(job_id, lambda job: NEXT_TURN in job.reason)
+    else:
+        cluster.finish(job_id, timeout=50)
+    os.close(descriptor)

@@ -1,4 +1,4 @@
-"""What MLflow is told of a job when it is submitted."""
+"""A new job's folder, and what MLflow is first told of the job."""
 
 import re
 import shlex
@@ -19,7 +19,13 @@ _ASSIGNED = re.compile(r"\b([A-Z][A-Z0-9_]*=)\S+")
 """A shell line may set a secret."""
 
 
-def announce(
+def write_folder(folder: JobFolder, job: Job, environment: Mapping[str, str], git: Mapping[str, str]) -> None:
+    env = {name: environment[name] for name in job.env_names if name not in job.sweep_point}
+    _announce(job, folder, environment, env, git)
+    folder.save(job, environment)
+
+
+def _announce(
     job: Job, folder: JobFolder, environment: Mapping[str, str], env: Mapping[str, str], git: Mapping[str, str]
 ) -> None:
     """`env` is the part of the job's `environment` that the user gave, whose values are secrets."""
@@ -30,6 +36,8 @@ def announce(
     mark_as_new(folder)
 
     events = folder.event_log(strict=True)
+    message = f"submitted at priority {job.spec.priority}; asks for {job.sizing}"
+    events.append("status", status="pending", message=message, time=job.submitted_at)
     params = _params(job, command) | ({"job.env_names": ", ".join(sorted(env))} if env else {})
     events.params({name: destination.redact_param(name, str(value)) for name, value in params.items()})
     tags = {"cumulus.sizing": job.sizing, **source_tags(str(job.spec.script or destination.redact(command))), **git}
@@ -41,7 +49,6 @@ def announce(
     if job.estimate:
         gib = {name: job.estimate[f"{name}_bytes"] / GIB for name in ("allocated", "reserved", "device", "required")}
         events.metrics({f"vram/predicted_{name}_gib": round(size, 3) for name, size in gib.items()})
-    events.status("pending", f"submitted at priority {job.spec.priority}; asks for {job.sizing}")
 
 
 def announced_git(folder: JobFolder) -> dict[str, str]:
