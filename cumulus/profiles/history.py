@@ -68,11 +68,12 @@ class History:
     def _parse(self, lines: Iterable[bytes]) -> Iterator[Profile]:
         for line in lines:
             try:
-                yield Profile.from_dict(decode_record(line, FORMAT_VERSION, self.path))
+                if (profile := Profile.from_dict(decode_record(line, FORMAT_VERSION, self.path))).is_sound:
+                    yield profile
             except NewerFormatError:
                 raise
             except (CumulusError, ValueError, TypeError, RecursionError):
-                continue  # It was removed, or its writer was killed part-way.
+                continue  # It was removed or damaged, or its writer was killed part-way.
 
     def _refuse_if_newer(self) -> None:
         """No release appends after a later one's lines, so the last whole line has the highest version."""

@@ -8,6 +8,7 @@ from typing import Any
 
 STAND_IN_MARK = "(stand-in)"
 """The name of a stand-in GPU ends in this."""
+_LAST_SECOND = 2**36
 
 
 def is_stand_in(gpu_name: str) -> bool:
@@ -49,6 +50,28 @@ class Profile:
     @property
     def is_stand_in(self) -> bool:
         return is_stand_in(str(self.gpu_name))
+
+    @property
+    def is_sound(self) -> bool:
+        """False for one that was read from a damaged line."""
+        sizes = (self.gpu_total_bytes, self.allocated_bytes, self.reserved_bytes, self.device_bytes, self.limit_bytes)
+        texts = (self.fingerprint, self.run_id, self.peak_phase, self.allocator_settings)
+        counts = (
+            *(size for size in sizes if size is not None),
+            self.attempt,
+            self.rank,
+            *(self.largest_batch_shape or ()),
+        )
+        return (
+            all(isinstance(count, int | float) and 0 <= count < 2**60 for count in counts)
+            and all(isinstance(text, str | None) for text in texts)
+            and isinstance(self.workload, dict | None)
+            and isinstance(self.versions, dict)
+            and all(isinstance(text, str) for text in (self.gpu_name, self.id, *self.versions.values()))
+            and isinstance(self.oom, bool)
+            and isinstance(self.complete, bool)
+            and 0 <= self.recorded_at < _LAST_SECOND
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -19,6 +18,7 @@ from cumulus.storage.files import check_format, encode_record, replacing
 from cumulus.storage.home import Home
 from cumulus.units import GIB, MIB, parse_size
 from cumulus_predictor.commands.columns import PEAK_COLUMNS, PROFILE_COLUMNS, PROFILE_FIELDS, ignored_beside
+from cumulus_predictor.commands.dates import read_time
 from cumulus_predictor.commands.impossible import too_small
 from cumulus_predictor.commands.tables import Row, Table, write_csv
 from cumulus_predictor.commands.text import counted
@@ -175,19 +175,6 @@ def _index(name: str, value: object) -> int:
     return 0 if str(value) in ("0", "0.0") else read_count(name, value, 2**31)
 
 
-def _time(name: str, value: object) -> float:
-    """Seconds since 1970 or ISO 8601, in UTC unless it says otherwise."""
-    try:
-        if re.fullmatch(r"\d{9,10}(\.\d*)?", text := str(value)):
-            return float(text)
-        moment = datetime.fromisoformat(re.sub(r"\s*(Z|UTC)$", "+00:00", text))
-        if 0 <= (seconds := moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()) < 2 * time.time():
-            return seconds
-    except (ValueError, OverflowError):
-        pass
-    raise InputError(name, value, "is not a time", "Write it like 2025-03-31T14:00:00Z, or leave it empty.")
-
-
 def _versions(name: str, value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise InputError(name, value, "is not a mapping", 'Write it like {"torch": "2.5.1"}.')
@@ -206,7 +193,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     **dict.fromkeys(("oom", "complete"), read_flag),
     **dict.fromkeys(("attempt", "rank"), _index),
     "gpu_name": _gpu_name,
-    "recorded_at": _time,
+    "recorded_at": read_time,
     "versions": _versions,
     "largest_batch_shape": _shape,
 }
