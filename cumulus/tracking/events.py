@@ -58,7 +58,7 @@ class EventLog:
         self._path = folder.events / f"{writer or uuid.uuid4().hex[:12]}.jsonl"
         self._attempt, self._strict = attempt, strict
         self._warned = False
-        self._fit: fits.Fit | None = None
+        self._fit: fits.TrackedFit | None = None
         self._marks: dict[str, object] = {}
 
     def of_fit(self, key: str, title: str) -> "EventLog":
@@ -68,11 +68,11 @@ class EventLog:
         """
         return self._of(fits.in_this_process.begin(key, title))
 
-    def of_script(self, fit: fits.Fit | None) -> "EventLog":
+    def of_script(self, fit: fits.TrackedFit | None) -> "EventLog":
         """A log for the script's own calls to MLflow, about one fit or about the whole run."""
         return self._of(fit, by_script=True)
 
-    def _of(self, fit: fits.Fit | None, **marks: object) -> "EventLog":
+    def _of(self, fit: fits.TrackedFit | None, **marks: object) -> "EventLog":
         log = copy.copy(self)
         log._fit, log._marks = fit, {"fit": [fit.key, fit.title, fit.settings], **marks} if fit else marks
         return log

@@ -7,27 +7,27 @@ from cumulus.tracking.naming import hydra_overrides, settings_in
 
 
 @dataclass(eq=False)
-class Fit:
+class TrackedFit:
     key: str
     title: str
     settings: str
     is_running: bool = True
 
     @classmethod
-    def named(cls, key: str, title: str) -> "Fit":
+    def named(cls, key: str, title: str) -> "TrackedFit":
         return cls(key, title, settings_in(hydra_overrides()))
 
 
 class Fits:
     def __init__(self) -> None:
-        self.latest: Fit | None = None
-        self.on_begin: Callable[[Fit], Fit] = lambda fit: fit
+        self.latest: TrackedFit | None = None
+        self.on_begin: Callable[[TrackedFit], TrackedFit] = lambda fit: fit
         """It may answer with another fit that this one is to continue."""
-        self._known: dict[str, Fit] = {}
+        self._known: dict[str, TrackedFit] = {}
 
-    def begin(self, key: str, title: str) -> Fit:
+    def begin(self, key: str, title: str) -> TrackedFit:
         if key not in self._known or not self._known[key].is_running:
-            self._known[key] = self.on_begin(Fit.named(key, title))
+            self._known[key] = self.on_begin(TrackedFit.named(key, title))
         self.latest = self._known[key]
         return self.latest
 

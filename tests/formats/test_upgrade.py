@@ -44,7 +44,10 @@ PICKLES = """
     objects += [Request(), client.home, client.folder("0" * 8), client.settings]
     with CumulusJob() as job:
         if job.is_resumed:
-            print(job.checkpoint["objects"] == objects, estimate(job.checkpoint["objects"][0]) == objects[1])
+            saved, today = job.checkpoint["objects"], objects.pop(1)
+            then = saved.pop(1).to_dict()  # Its learned part follows the release.
+            is_whole = (then.keys(), then["allocated_bytes"]) == (today.to_dict().keys(), today.allocated_bytes)
+            print(saved == objects and is_whole, estimate(saved[0]) == today)
         else:
             job.state = {"objects": objects}
             os.kill(os.getpid(), signal.SIGTERM)

@@ -17,7 +17,7 @@ from cumulus.process.ranks import global_rank
 from cumulus.runs.attempt import Attempt
 from cumulus.runs.programs import of_this_program
 from cumulus.tracking.events import EventLog, Status
-from cumulus.tracking.fits import Fit, in_this_process
+from cumulus.tracking.fits import TrackedFit, in_this_process
 
 _FIT_TAG = "cumulus.fit"
 _PARENT_TAG = "mlflow.parentRunId"
@@ -36,7 +36,7 @@ class ScriptRuns:
         self.events = EventLog(attempt.folder, attempt=attempt.number)
         self.artifacts = attempt.folder.artifacts
         self.newest: ScriptRun | None = None
-        self.taken: set[Fit] = set()
+        self.taken: set[TrackedFit] = set()
         self._runs: dict[str, ScriptRun] = {}
         self._counts: Counter[str] = Counter()
         in_this_process.on_begin = self._fit_begins
@@ -55,13 +55,13 @@ class ScriptRuns:
     def get(self, run_id: str) -> "ScriptRun":
         return self._runs.get(run_id) or self._add(self._files.get_run(run_id), None, is_implied=True)
 
-    def fit_for(self, run_id: str, name: str | None) -> Fit:
+    def fit_for(self, run_id: str, name: str | None) -> TrackedFit:
         """The same in the next attempt: by the run's id if the script goes on in it, or else by its name and order."""
         if stored := self._files.get_run(run_id).data.tags.get(_FIT_TAG):
-            return Fit(*json.loads(stored))
+            return TrackedFit(*json.loads(stored))
         self._counts[label := _TIME_STAMP.sub("", name or "")] += 1
         program = of_this_program(self._attempt).checkpoint_url.removeprefix(self._attempt.checkpoint_url)
-        fit = Fit.named(f"{program}/script/{global_rank()}/{label}/{self._counts[label]}", name or "run")
+        fit = TrackedFit.named(f"{program}/script/{global_rank()}/{label}/{self._counts[label]}", name or "run")
         self._files.set_tag(run_id, RunTag(_FIT_TAG, json.dumps([fit.key, fit.title, fit.settings])))
         return fit
 
@@ -69,7 +69,7 @@ class ScriptRuns:
         self.newest = self._runs[run.info.run_id] = ScriptRun(self, run.info, name, is_implied)
         return self.newest
 
-    def _fit_begins(self, fit: Fit) -> Fit:
+    def _fit_begins(self, fit: TrackedFit) -> TrackedFit:
         return self.newest.meet(fit) if self.newest and self.newest.is_open else fit
 
     def _send_the_rest(self) -> None:
@@ -87,7 +87,7 @@ class ScriptRun:
         self._tags: dict[str, str] = {}
         self._first_params: dict[str, str] = {}
         self._log: EventLog | None = None
-        self._own_fit: Fit | None = None
+        self._own_fit: TrackedFit | None = None
         self._seen = self._before = in_this_process.latest
         self._fits_met = 0
         self._is_the_job = False
@@ -113,7 +113,7 @@ class ScriptRun:
             for step, values in by_step.items():
                 log.metrics(values, step)
 
-    def meet(self, fit: Fit) -> Fit:
+    def meet(self, fit: TrackedFit) -> TrackedFit:
         """A fit begins while this run is open. It continues the run's curves, if that has some of its own."""
         with _lock:
             if self._is_the_job:
@@ -165,7 +165,7 @@ class ScriptRun:
             self._go_with(self._own_fit)
         return self._log is not None
 
-    def _go_with(self, fit: Fit | None) -> None:
+    def _go_with(self, fit: TrackedFit | None) -> None:
         if self._log is None:
             self._first_params = dict(self._params)
         if fit is not None:

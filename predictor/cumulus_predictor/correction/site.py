@@ -20,7 +20,7 @@ FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Run:
+class SiteRun:
     id: str
     scope: Scope
     errors: dict[str, float]
@@ -39,7 +39,7 @@ class _Reach:
 class SiteModel:
     trees: Trees = field(default_factory=dict)
     features: list[str] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[SiteRun] = field(default_factory=list)
     """Oldest first."""
     unhelped: list[str] = field(default_factory=list)
     """The families whose runs, when left out, were predicted no better with the trees."""
@@ -125,9 +125,9 @@ def _restored(*, runs: list[dict[str, Any]] | None = None, **others: Any) -> Sit
     return SiteModel(runs=[_restored_run(**run) for run in runs], **others)
 
 
-def _restored_run(*, scope: dict[str, Any], **others: Any) -> Run:
+def _restored_run(*, scope: dict[str, Any], **others: Any) -> SiteRun:
     values: dict[str, Any] = {**scope, "assumed": tuple(scope["assumed"])}
-    return Run(scope=Scope(**values), **others)
+    return SiteRun(scope=Scope(**values), **others)
 
 
 def current_site_model(home: Home | None = None) -> SiteModel:

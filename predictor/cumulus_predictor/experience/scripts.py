@@ -26,7 +26,7 @@ Sizes = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class _Run:
+class _PastRun:
     sizes: Sizes
     estimate: Estimate
 
@@ -39,7 +39,7 @@ class _Run:
         return self.estimate.device_bytes + (self.growth(sizes) - 1) * self.estimate.reserved_bytes
 
 
-class Script:
+class ScriptHistory:
     """The submissions that differ only in their sizes and in harmless options. `key` stands for all that they share."""
 
     def __init__(self, home: Home, key: str) -> None:
@@ -98,19 +98,19 @@ class Script:
         return found
 
     @cached_property
-    def _runs(self) -> tuple[list[_Run], list[Sizes]]:
+    def _runs(self) -> tuple[list[_PastRun], list[Sizes]]:
         """Those that finished, and the sizes of those that have only run out of memory."""
         runs, unfinished = [], []
         for fingerprint, profiles in self._profiles.items():
             estimate = repeats.from_profiles(profiles, None)
             if estimate and any(profile.complete and not profile.oom for profile in profiles):
-                runs.append(_Run(self._submitted[fingerprint], estimate))
+                runs.append(_PastRun(self._submitted[fingerprint], estimate))
             elif any(profile.oom for profile in profiles):
                 unfinished.append(self._submitted[fingerprint])
         return runs[-_NEWEST_RUNS:], unfinished
 
 
-def _between(low: _Run, high: _Run, sizes: Sizes) -> float:
+def _between(low: _PastRun, high: _PastRun, sizes: Sizes) -> float:
     """The peak is the highest of several straight lines over the batch size, so it stays below any chord."""
     differing = [name for name, size in sizes.items() if not low.sizes[name] == high.sizes[name] == size]
     if len(differing) != 1 or not BATCH.fullmatch(name := differing[0]):

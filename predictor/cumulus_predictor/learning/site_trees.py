@@ -11,7 +11,7 @@ import xgboost
 
 from cumulus_predictor.correction.evidence import Scope
 from cumulus_predictor.correction.features import QUANTITIES, site_features
-from cumulus_predictor.correction.site import Run, SiteModel, size_of
+from cumulus_predictor.correction.site import SiteModel, SiteRun, size_of
 from cumulus_predictor.correction.trees import shipped_correction
 from cumulus_predictor.learning.fit import to_trees
 from cumulus_predictor.result import Estimate
@@ -86,7 +86,7 @@ def _counted(errors: dict[str, float]) -> list[float]:
 
 
 def fitted(examples: Sequence[Example]) -> SiteModel:
-    runs = [Run(item.id, item.scope, item.errors(item.estimate)) for item in examples]
+    runs = [SiteRun(item.id, item.scope, item.errors(item.estimate)) for item in examples]
     rows = {
         quantity: [
             (site_features(quantity, item.estimate, item.scope, item.settings), run.errors[quantity])

@@ -3,7 +3,7 @@
 from cumulus.errors import InputError
 from cumulus_predictor.recipes import launcher, models, trainer
 from cumulus_predictor.recipes.deepspeed import read_deepspeed
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.fsdp import read_fsdp
 from cumulus_predictor.recipes.gaps import ADDS, ADDS_MUCH, EITHER, SAVES_ACTIVATIONS, SAVES_STATE, SAVES_WEIGHTS
 from cumulus_predictor.recipes.keys import Keys
@@ -44,7 +44,7 @@ _ON_PAIRS = ("dpo", "ipo", "kto", "orpo", "simpo")
 _LIGERS_LAYERS = ("liger_rms_norm", "liger_rope", "liger_glu_activation liger_swiglu")
 
 
-def read(draft: Draft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
+def read(draft: RecipeDraft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
     if (method := keys["rl"]).is_on and method.word() not in _ON_PAIRS:
         draft.refuse(f"{method.word()} ({method.source})")
     if (sweep := keys["sweep"]).is_on:
@@ -69,7 +69,7 @@ def read(draft: Draft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
     draft.leave_out_rest(keys, f"{trainer.HARMLESS} {_HARMLESS}", _EFFECTS)
 
 
-def _read_batches(draft: Draft, keys: Keys) -> None:
+def _read_batches(draft: RecipeDraft, keys: Keys) -> None:
     draft.copy("batch_size", keys["micro_batch_size"], 1)
     steps, whole = keys["gradient_accumulation_steps"], keys["batch_size"]
     if whole and not steps:
@@ -84,7 +84,7 @@ def _read_batches(draft: Draft, keys: Keys) -> None:
         draft.evaluation = batch
 
 
-def _read_precision(draft: Draft, keys: Keys) -> None:
+def _read_precision(draft: RecipeDraft, keys: Keys) -> None:
     """It loads the weights in the type that it computes in. `auto` is bf16 on any GPU that has it."""
     bf16, fp16, whole_bf16, whole_fp16 = keys["bf16"], keys["fp16"], keys["bfloat16"], keys["float16"]
     if not fp16.flag() if bf16.word("auto") == "auto" else bf16.flag():
@@ -98,7 +98,7 @@ def _read_precision(draft: Draft, keys: Keys) -> None:
         draft.set("autocast_dtype", dtype, source)
 
 
-def _read_adapters(draft: Draft, keys: Keys) -> None:
+def _read_adapters(draft: RecipeDraft, keys: Keys) -> None:
     if not (adapter := keys["adapter"]).is_on:
         return
     if adapter.word() not in ("lora", "qlora"):
@@ -123,7 +123,7 @@ def _read_adapters(draft: Draft, keys: Keys) -> None:
         draft.set("kbit_upcast", False, "axolotl, which casts them back")
 
 
-def _read_kernels(draft: Draft, keys: Keys) -> None:
+def _read_kernels(draft: RecipeDraft, keys: Keys) -> None:
     for attention, names in _OLDER_ATTENTION.items():
         for entry in (keys[name] for name in names.split()):
             if entry.flag():
@@ -162,7 +162,7 @@ def _has_plugin(keys: Keys, name: str) -> bool:
     return any(f".{name}." in plugin for plugin in _plugins(keys))
 
 
-def _read_sharding(draft: Draft, keys: Keys) -> None:
+def _read_sharding(draft: RecipeDraft, keys: Keys) -> None:
     fsdp, settings, version = keys["fsdp"], keys["fsdp_config"], keys["fsdp_version"]
     if fsdp.is_on or settings.is_on:
         read_fsdp(draft, fsdp if fsdp.is_on else settings, Keys.from_entry(settings), version.choice("1 2", "2"))
@@ -173,7 +173,7 @@ def _read_sharding(draft: Draft, keys: Keys) -> None:
             draft.leave_out(keys[name], effect)
 
 
-def _read_task(draft: Draft, keys: Keys) -> None:
+def _read_task(draft: RecipeDraft, keys: Keys) -> None:
     method, reward, process = keys["rl"], keys["reward_model"], keys["process_reward_model"]
     if method.is_on:
         trainer.train_on_pairs(draft, method.word(), method)

@@ -1,9 +1,9 @@
 """DeepSpeed's JSON file."""
 
 from cumulus.errors import InputError
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, ADDS_MUCH, EITHER, SAVES_STATE, SAVES_WEIGHTS
-from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.keys import KeyEntry, Keys
 
 # The Trainer stops if the batch here differs from its own.
 _HARMLESS = """
@@ -23,7 +23,7 @@ _USUAL_ELEMENTS = {
 }
 
 
-def read_deepspeed(draft: Draft, entry: Entry) -> None:
+def read_deepspeed(draft: RecipeDraft, entry: KeyEntry) -> None:
     """`entry` names the file, or holds its settings."""
     keys = draft.open(entry)
     zero = Keys.from_entry(keys["zero_optimization"])
@@ -48,7 +48,9 @@ def read_deepspeed(draft: Draft, entry: Entry) -> None:
     draft.leave_out_rest(keys, _HARMLESS, {EITHER: "compile tensor_parallel"})
 
 
-def read_stage(draft: Draft, stage: Entry, optimizer_device: Entry, weights_device: Entry, default: str = "0") -> None:
+def read_stage(
+    draft: RecipeDraft, stage: KeyEntry, optimizer_device: KeyEntry, weights_device: KeyEntry, default: str = "0"
+) -> None:
     number = stage.choice("0 1 2 3", default)
     draft.shard("ddp" if number == "0" else f"zero{number}", stage)
     if number == "0":  # It still keeps fp32 copies of what is trained.
@@ -61,7 +63,7 @@ def read_stage(draft: Draft, stage: Entry, optimizer_device: Entry, weights_devi
         draft.leave_out(weights_device, SAVES_WEIGHTS)
 
 
-def _elements(size: Entry, automatic: int) -> int:
+def _elements(size: KeyEntry, automatic: int) -> int:
     try:
         return automatic if size.word() == "auto" else round(float(size.word()))
     except (OverflowError, ValueError):

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 from cumulus.errors import CumulusError, InputError
 from cumulus_predictor.kinds.workload import SETTINGS
 from cumulus_predictor.recipes.gaps import UNKNOWN, Effect, Gap
-from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.keys import KeyEntry, Keys
 
 
 @dataclass
-class Draft:
+class RecipeDraft:
     command: Sequence[str]
     """What runs it. A submitted job gives none, since its messages reach MLflow and its flags may hold a token."""
     folders: Sequence[Path]
@@ -29,27 +29,27 @@ class Draft:
     files: list[Path] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)
     """The model's, or that of its language model."""
-    evaluation: Entry | None = None
+    evaluation: KeyEntry | None = None
     """The size of its batches, if the job evaluates."""
 
-    def set(self, setting: str, value: Any, source: Entry | str) -> None:
-        label = source.label if isinstance(source, Entry) else setting
+    def set(self, setting: str, value: Any, source: KeyEntry | str) -> None:
+        label = source.label if isinstance(source, KeyEntry) else setting
         self.values[setting] = SETTINGS[setting].read(label, value)
-        self.sources[setting] = source.source if isinstance(source, Entry) else source
+        self.sources[setting] = source.source if isinstance(source, KeyEntry) else source
 
-    def copy(self, setting: str, entry: Entry, default: Any = None) -> None:
+    def copy(self, setting: str, entry: KeyEntry, default: Any = None) -> None:
         if entry or default is not None:
             self.set(setting, entry.value if entry else default, entry)
 
-    def shard(self, sharding: str, source: Entry) -> None:
+    def shard(self, sharding: str, source: KeyEntry) -> None:
         """In place of whatever an earlier file said."""
         for setting in ("offload", "zero_bucket_size"):
             self.values.pop(setting, None)
             self.sources.pop(setting, None)
         self.set("sharding", sharding, source)
 
-    def leave_out(self, what: Entry | str, effect: Effect) -> None:
-        self.gaps.append(Gap(what.source if isinstance(what, Entry) else what, effect))
+    def leave_out(self, what: KeyEntry | str, effect: Effect) -> None:
+        self.gaps.append(Gap(what.source if isinstance(what, KeyEntry) else what, effect))
 
     def leave_out_rest(self, keys: Keys, harmless: str, effects: Mapping[Effect, str]) -> None:
         """Every key that has not been read, unless it is harmless. Names are parted by spaces, and may have a `*`."""
@@ -73,7 +73,7 @@ class Draft:
         except (OSError, RuntimeError, ValueError):
             return None
 
-    def open(self, entry: Entry) -> Keys:
+    def open(self, entry: KeyEntry) -> Keys:
         """The file that the key names, or the settings that stand under it."""
         if not isinstance(entry.value, str):
             return Keys.from_entry(entry)

@@ -1,8 +1,8 @@
 """FSDP's settings, as the Trainer, axolotl and Accelerate each spell them."""
 
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, ADDS_MUCH, EITHER, SAVES_WEIGHTS
-from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.keys import KeyEntry, Keys
 
 _HARMLESS = """
     *state_dict_type *cpu_ram_efficient_loading *sync_module_states *use_orig_params *transformer_layer_cls_to_wrap
@@ -11,7 +11,7 @@ _HARMLESS = """
 _NUMBERED = {"1": "full_shard", "2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard", "5": "hybrid_shard_zero2"}
 
 
-def read_fsdp(draft: Draft, switch: Entry, keys: Keys, version: str) -> None:
+def read_fsdp(draft: RecipeDraft, switch: KeyEntry, keys: Keys, version: str) -> None:
     """`switch` turned it on, and may hold words such as "full_shard offload". `version` counts if `keys` give none."""
     strategy = keys["sharding_strategy fsdp_sharding_strategy reshard_after_forward fsdp_reshard_after_forward"]
     words = f"{switch.word() if switch.name == 'fsdp' else ''} {_NUMBERED.get(strategy.word(), strategy.word())}"

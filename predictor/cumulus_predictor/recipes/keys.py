@@ -15,7 +15,7 @@ _OFF = ("false", "no", "none", "null", "off", "0", "0.0", "[]", "{}")
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeyEntry:
     """One key. It is false if it was left out or left empty."""
 
     name: str
@@ -56,7 +56,7 @@ class Entry:
 
 class Keys:
     def __init__(self, values: Mapping[Any, Any], origin: str, prefix: str = "") -> None:
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, KeyEntry] = {}
         self._read: set[str] = set()
         self._prefix = prefix
         self.override(values, origin)
@@ -71,7 +71,7 @@ class Keys:
         return cls(documents[0], path.name)
 
     @classmethod
-    def from_entry(cls, entry: Entry) -> "Keys":
+    def from_entry(cls, entry: KeyEntry) -> "Keys":
         """The keys that stand under another."""
         if entry and not isinstance(entry.value, dict):
             raise InputError(
@@ -81,17 +81,17 @@ class Keys:
 
     def override(self, values: Mapping[Any, Any], origin: str) -> None:
         for key, value in values.items():
-            self._entries[str(key)] = Entry(f"{self._prefix}{key}", None if value == "" else value, origin)
+            self._entries[str(key)] = KeyEntry(f"{self._prefix}{key}", None if value == "" else value, origin)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def __getitem__(self, names: str) -> Entry:
+    def __getitem__(self, names: str) -> KeyEntry:
         """The first that is given of the names, which spaces part. All of them then count as read."""
         self._read.update(names.split())
         given = (entry for name in names.split() if (entry := self._entries.get(name)))
-        return next(given, Entry(self._prefix + names.split()[0]))
+        return next(given, KeyEntry(self._prefix + names.split()[0]))
 
-    def unread(self) -> Iterator[tuple[str, Entry]]:
+    def unread(self) -> Iterator[tuple[str, KeyEntry]]:
         """Those that nobody has asked for, and that are not switched off."""
         return ((name, entry) for name, entry in self._entries.items() if name not in self._read and entry.is_on)

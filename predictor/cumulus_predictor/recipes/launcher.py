@@ -6,10 +6,10 @@ from pathlib import Path
 
 from cumulus.errors import InputError
 from cumulus_predictor.recipes.deepspeed import read_deepspeed, read_stage
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.fsdp import read_fsdp
 from cumulus_predictor.recipes.gaps import EITHER
-from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.keys import KeyEntry, Keys
 
 HARMLESS = """
     compute_environment debug downcast_bf16 enable_cpu_affinity gpu_ids machine_rank main_process_*
@@ -24,11 +24,11 @@ _OF_TRL = re.compile(r"single_gpu|multi_gpu|fsdp[12]|zero[123]")
 _TRLS_PROCESSES = 8
 
 
-def read_launcher(draft: Draft, flags: Keys, *, is_accelerate: bool) -> None:
+def read_launcher(draft: RecipeDraft, flags: Keys, *, is_accelerate: bool) -> None:
     """The launcher's choices. The tool's own are read afterwards, and replace them."""
     file = flags["accelerate_config config_file"]
     if not file and is_accelerate and draft.runs_here and (default := _default_file()).is_file():
-        file = Entry("Accelerate's default file", str(default))
+        file = KeyEntry("Accelerate's default file", str(default))
     if file.name == "accelerate_config" and _OF_TRL.fullmatch(file.word()) and not draft.find(file.value):
         _read_name(draft, file)
     elif file:
@@ -39,7 +39,7 @@ def read_launcher(draft: Draft, flags: Keys, *, is_accelerate: bool) -> None:
         draft.set("gpu_count", each.count(1) * nodes.count(1), each)
 
 
-def read_flags(draft: Draft, flags: Keys, *, is_accelerate: bool) -> None:
+def read_flags(draft: RecipeDraft, flags: Keys, *, is_accelerate: bool) -> None:
     """For a tool that keeps the launcher's flags apart from its own keys."""
     read_launcher(draft, flags, is_accelerate=is_accelerate)
     draft.leave_out_rest(flags, HARMLESS, {})
@@ -50,7 +50,7 @@ def _default_file() -> Path:
     return Path(os.environ.get("HF_HOME", cache), "accelerate", "default_config.yaml").expanduser()
 
 
-def _read_name(draft: Draft, entry: Entry) -> None:
+def _read_name(draft: RecipeDraft, entry: KeyEntry) -> None:
     name = entry.word()
     draft.set("autocast_dtype", "bf16", entry)
     draft.set("gpu_count", 1 if name == "single_gpu" else _TRLS_PROCESSES, entry)
@@ -60,7 +60,7 @@ def _read_name(draft: Draft, entry: Entry) -> None:
         draft.shard(name, entry)
 
 
-def _read_file(draft: Draft, keys: Keys) -> None:
+def _read_file(draft: RecipeDraft, keys: Keys) -> None:
     kind, fsdp, deepspeed = keys["distributed_type"], keys["fsdp_config"], keys["deepspeed_config"]
     if not kind:
         fix = "Give the file that `accelerate config` wrote."
@@ -79,7 +79,7 @@ def _read_file(draft: Draft, keys: Keys) -> None:
     draft.leave_out_rest(keys, HARMLESS, {EITHER: "parallelism_config fp8_config dynamo_backend"})
 
 
-def _read_shared(draft: Draft, keys: Keys) -> None:
+def _read_shared(draft: RecipeDraft, keys: Keys) -> None:
     """What is both a key and a flag."""
     draft.copy("gpu_count", keys["num_processes"])
     if (precision := keys["mixed_precision"]).word() == "fp8":
@@ -88,7 +88,7 @@ def _read_shared(draft: Draft, keys: Keys) -> None:
         draft.set("autocast_dtype", precision.value if precision.is_on else "none", precision)
 
 
-def _read_deepspeed(draft: Draft, keys: Keys) -> None:
+def _read_deepspeed(draft: RecipeDraft, keys: Keys) -> None:
     if file := keys["deepspeed_config_file"]:
         read_deepspeed(draft, file)
     else:
@@ -96,7 +96,7 @@ def _read_deepspeed(draft: Draft, keys: Keys) -> None:
     draft.leave_out_rest(keys, _HARMLESS_IN_DEEPSPEED, {})
 
 
-def read_sharding(draft: Draft, keys: Keys) -> None:
+def read_sharding(draft: RecipeDraft, keys: Keys) -> None:
     """The Trainer's own keys for it."""
     fsdp, settings = keys["fsdp"], keys["fsdp_config"]
     if fsdp.is_on:

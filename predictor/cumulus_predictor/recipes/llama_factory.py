@@ -2,7 +2,7 @@
 
 from cumulus.errors import CumulusError
 from cumulus_predictor.recipes import launcher, models, trainer
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, ADDS_MUCH, EITHER, SAVES_ACTIVATIONS, SAVES_STATE, SAVES_WEIGHTS
 from cumulus_predictor.recipes.keys import Keys
 
@@ -31,7 +31,7 @@ _OTHER_ENGINES = ("use_kt", "use_mca", "use_hyper_parallel")
 _ATTENTION = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash", "fa3": "flash"}
 
 
-def read(draft: Draft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
+def read(draft: RecipeDraft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
     if not keys["do_train"].flag(default=not any(name in keys for name in _OTHER_USES)):
         raise CumulusError("The config trains nothing. Set do_train, or give its model with --mode inference.")
     stage = keys["stage"].choice("pt sft rm ppo dpo kto", "sft")
@@ -57,7 +57,7 @@ def read(draft: Draft, keys: Keys, flags: Keys, *, is_accelerate: bool) -> None:
     draft.leave_out_rest(keys, f"{trainer.HARMLESS} {_HARMLESS}", _EFFECTS)
 
 
-def _read_weights(draft: Draft, keys: Keys, stored: str) -> None:
+def _read_weights(draft: RecipeDraft, keys: Keys, stored: str) -> None:
     """It loads them as they are stored, and casts those that it trains to fp32."""
     method, pure = keys["finetuning_type"], keys["pure_bf16"]
     name = method.choice("lora oft freeze full", "lora")
@@ -85,7 +85,7 @@ def _read_weights(draft: Draft, keys: Keys, stored: str) -> None:
         draft.leave_out(keys["quantization_method"], EITHER)
 
 
-def _read_stage(draft: Draft, keys: Keys, stage: str) -> None:
+def _read_stage(draft: RecipeDraft, keys: Keys, stage: str) -> None:
     liger = keys["enable_liger_kernel use_liger_kernel"]
     if stage in ("pt", "sft"):
         if liger.flag():

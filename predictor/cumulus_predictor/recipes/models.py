@@ -5,15 +5,15 @@ from typing import Any
 
 from cumulus.errors import InputError
 from cumulus_predictor.catalogue.models import catalogued, find_model
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS_MUCH, SAVES_STATE
-from cumulus_predictor.recipes.keys import Entry
+from cumulus_predictor.recipes.keys import KeyEntry
 
 _LAYER_NAME = re.compile(r"[\w.-]+")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def read_model(draft: Draft, entry: Entry) -> str:
+def read_model(draft: RecipeDraft, entry: KeyEntry) -> str:
     """Returns the type that its weights are stored in."""
     if not entry:
         raise InputError(entry.name, None, "is missing", "Name the model there.")
@@ -40,7 +40,7 @@ def read_model(draft: Draft, entry: Entry) -> str:
     return next((str(config[key]) for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), "fp32")
 
 
-def read_targets(draft: Draft, entry: Entry, default: str | None = None) -> None:
+def read_targets(draft: RecipeDraft, entry: KeyEntry, default: str | None = None) -> None:
     """PEFT takes a regular expression too, which counts as every layer."""
     names: Any = entry.value.replace(",", " ").split() if isinstance(entry.value, str) else entry.value
     if isinstance(names, list) and not all(_LAYER_NAME.fullmatch(str(name)) for name in names):

@@ -6,9 +6,9 @@ from typing import Any
 
 from cumulus.errors import InputError
 from cumulus_predictor.recipes import axolotl, llama_factory, trl
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.invocation import AXOLOTL, LLAMA_FACTORY, TRL, Invocation
-from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.keys import KeyEntry, Keys
 from cumulus_predictor.recipes.recipe import Recipe
 
 _COMMAND = "the command"
@@ -28,7 +28,7 @@ def read_file(
     overrides = {"deepspeed": deepspeed} if deepspeed else {}
     flags = {"accelerate_config": accelerate} if accelerate else {}
     invocation = Invocation(tool, str(path), overrides, flags, tool == AXOLOTL, task)
-    draft = Draft(_command_of(invocation), folders=(Path(), path.parent), files=[path])
+    draft = RecipeDraft(_command_of(invocation), folders=(Path(), path.parent), files=[path])
     if task and "objective" not in options:
         draft.notes.append(f"A file does not name TRL's command. By its keys, this one is for `trl {task}`.")
     return Recipe.of(tool, _read(draft, keys, invocation), options)
@@ -36,15 +36,15 @@ def read_file(
 
 def read_command(invocation: Invocation, folder: Path, *, gpu_count: int, runs_here: bool) -> Recipe:
     """For a job that runs in `folder`, and has that many GPUs. Its launcher may use fewer."""
-    draft = Draft((), folders=(folder,), runs_here=runs_here)
-    keys = draft.open(Entry("config", str(invocation.config), _COMMAND)) if invocation.config else Keys({}, _COMMAND)
+    draft = RecipeDraft((), folders=(folder,), runs_here=runs_here)
+    keys = draft.open(KeyEntry("config", str(invocation.config), _COMMAND)) if invocation.config else Keys({}, _COMMAND)
     ranks = _read(draft, keys, invocation).values.get("gpu_count", gpu_count)
     if ranks != gpu_count:
         draft.notes.append(f"Its gpu_count is {gpu_count}, but {draft.sources['gpu_count']} starts {ranks}.")
     return Recipe.of(invocation.tool, draft, {"gpu_count": min(ranks, gpu_count)})
 
 
-def _read(draft: Draft, keys: Keys, invocation: Invocation) -> Draft:
+def _read(draft: RecipeDraft, keys: Keys, invocation: Invocation) -> RecipeDraft:
     keys.override(invocation.overrides, _COMMAND)
     draft.set("trainer", "transformers", invocation.tool)
     if draft.installed(_PACKAGES[invocation.tool]):

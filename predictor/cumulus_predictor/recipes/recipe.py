@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from cumulus_predictor.kinds.workload import SETTINGS, Workload
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, PER_BATCH, Gap
-from cumulus_predictor.recipes.keys import Entry
+from cumulus_predictor.recipes.keys import KeyEntry
 from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate
 
 # In 16 bits, and twice in fp32 for the loss.
@@ -22,7 +22,7 @@ class Recipe:
     sources: Mapping[str, str]
     """For each field of the workload that was set, the key or the default behind it."""
     left_out: tuple[Gap, ...]
-    evaluation: Entry | None
+    evaluation: KeyEntry | None
     """The size of its batches, if the job evaluates."""
     vocabulary_size: int
     notes: tuple[str, ...]
@@ -31,7 +31,7 @@ class Recipe:
     """The command that would size it with nothing left out."""
 
     @classmethod
-    def of(cls, tool: str, draft: Draft, options: Mapping[str, Any]) -> "Recipe":
+    def of(cls, tool: str, draft: RecipeDraft, options: Mapping[str, Any]) -> "Recipe":
         """`options` are fields of the workload, and replace what was read."""
         workload = Workload.from_dict({**draft.values, **options})
         sources = draft.sources | {name: "an option" for name in options if name in SETTINGS and name != "gpu"}

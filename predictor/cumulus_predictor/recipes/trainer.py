@@ -1,8 +1,8 @@
 """The arguments of the transformers Trainer, on which all three tools stand."""
 
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, ADDS_MUCH, EITHER, SAVES_ACTIVATIONS, SAVES_STATE
-from cumulus_predictor.recipes.keys import Entry, Keys
+from cumulus_predictor.recipes.keys import KeyEntry, Keys
 
 HARMLESS = """
     output_dir overwrite_output_dir num_train_epochs max_steps learning_rate lr_* warmup_* weight_decay adam_*
@@ -39,17 +39,17 @@ _KNOWN_TO_LIGER = (
 _USUAL_BATCH = 8
 
 
-def read_arguments(draft: Draft, keys: Keys) -> None:
+def read_arguments(draft: RecipeDraft, keys: Keys) -> None:
     """Those that TRL and LLaMA-Factory pass on under the Trainer's own names."""
     draft.copy("batch_size", keys["per_device_train_batch_size"], _USUAL_BATCH)
     draft.copy("gradient_accumulation", keys["gradient_accumulation_steps"], 1)
     read_optimizer(draft, keys["optim"])
     batch = keys["per_device_eval_batch_size"]
     if keys["eval_strategy evaluation_strategy"].is_on or keys["do_eval"].flag():
-        draft.evaluation = batch or Entry(batch.name, _USUAL_BATCH, "the Trainer's defaults")
+        draft.evaluation = batch or KeyEntry(batch.name, _USUAL_BATCH, "the Trainer's defaults")
 
 
-def read_optimizer(draft: Draft, entry: Entry, default: str = "") -> None:
+def read_optimizer(draft: RecipeDraft, entry: KeyEntry, default: str = "") -> None:
     """Without a name the Trainer chooses by the release of torch, as the estimate does."""
     name = entry.word(default)
     draft.set("optimizer", _OPTIMIZERS.get(name, "adamw"), entry)
@@ -59,7 +59,7 @@ def read_optimizer(draft: Draft, entry: Entry, default: str = "") -> None:
         draft.leave_out(entry, SAVES_STATE if any(part in name for part in _SMALLER_THAN_ADAMW) else EITHER)
 
 
-def read_attention(draft: Draft, entry: Entry) -> None:
+def read_attention(draft: RecipeDraft, entry: KeyEntry) -> None:
     name = entry.word()
     if name in ("eager", "sdpa", "xformers"):
         draft.set("attention", name, entry)
@@ -69,19 +69,19 @@ def read_attention(draft: Draft, entry: Entry) -> None:
         draft.leave_out(entry, EITHER)
 
 
-def read_autocast(draft: Draft, keys: Keys) -> None:
+def read_autocast(draft: RecipeDraft, keys: Keys) -> None:
     """If neither flag is set, the launcher's choice stays."""
     for dtype in ("bf16", "fp16"):
         if (entry := keys[dtype]).flag():
             draft.set("autocast_dtype", dtype, entry)
 
 
-def set_loss(draft: Draft, loss: str, source: Entry | str) -> None:
+def set_loss(draft: RecipeDraft, loss: str, source: KeyEntry | str) -> None:
     if draft.values.get("head") == "causal-lm":
         draft.set("loss", loss, source)
 
 
-def use_liger(draft: Draft, entry: Entry, setting: str = "liger", value: object = True) -> None:
+def use_liger(draft: RecipeDraft, entry: KeyEntry, setting: str = "liger", value: object = True) -> None:
     """For a model that Liger does not know, the tools go on without it."""
     if draft.values.get("head") == "causal-lm" and draft.config.get("model_type") in _KNOWN_TO_LIGER:
         draft.set(setting, value, entry)
@@ -89,7 +89,7 @@ def use_liger(draft: Draft, entry: Entry, setting: str = "liger", value: object 
         draft.leave_out(entry, SAVES_ACTIVATIONS)
 
 
-def train_on_pairs(draft: Draft, method: str, source: Entry | str) -> None:
+def train_on_pairs(draft: RecipeDraft, method: str, source: KeyEntry | str) -> None:
     """Every such method is sized as DPO, which runs two answers for each sample."""
     draft.set("objective", "dpo", source)
     if method in ("orpo", "simpo", "reward"):

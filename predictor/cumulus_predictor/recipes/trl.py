@@ -3,7 +3,7 @@
 import re
 
 from cumulus_predictor.recipes import launcher, models, trainer
-from cumulus_predictor.recipes.draft import Draft
+from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, EITHER, SAVES_ACTIVATIONS
 from cumulus_predictor.recipes.keys import Keys
 
@@ -34,7 +34,7 @@ def likely_task(keys: Keys) -> str:
     return next(marked, "sft" if keys["loss_type"].word("nll") in _SFT_LOSSES else "dpo")
 
 
-def read(draft: Draft, keys: Keys, task: str) -> None:
+def read(draft: RecipeDraft, keys: Keys, task: str) -> None:
     if task not in ("sft", "dpo", "kto", "reward"):
         draft.refuse(f"`trl {task}`")
     _read_model(draft, keys)
@@ -56,7 +56,7 @@ def read(draft: Draft, keys: Keys, task: str) -> None:
     draft.leave_out_rest(keys, f"{trainer.HARMLESS} {launcher.HARMLESS} {_HARMLESS}", _EFFECTS)
 
 
-def _read_model(draft: Draft, keys: Keys) -> None:
+def _read_model(draft: RecipeDraft, keys: Keys) -> None:
     stored = models.read_model(draft, keys["model_name_or_path"])
     loading = Keys.from_entry(keys["model_init_kwargs"])
     outer, attention = keys["dtype torch_dtype"], keys["attn_implementation"]
@@ -66,7 +66,7 @@ def _read_model(draft: Draft, keys: Keys) -> None:
     draft.leave_out_rest(loading, "revision trust_remote_code token cache_dir low_cpu_mem_usage", {})
 
 
-def _read_data(draft: Draft, keys: Keys) -> None:
+def _read_data(draft: RecipeDraft, keys: Keys) -> None:
     length = keys["max_length max_seq_length"]
     if "max_length" in keys and not length.is_on:
         draft.refuse("a job without a max_length, whose longest sample decides")
@@ -74,7 +74,7 @@ def _read_data(draft: Draft, keys: Keys) -> None:
     draft.set("variable_length", not keys["packing"].flag(), keys["packing"])
 
 
-def _read_adapters(draft: Draft, keys: Keys, *, is_current: bool) -> None:
+def _read_adapters(draft: RecipeDraft, keys: Keys, *, is_current: bool) -> None:
     if keys["use_peft"].flag():
         draft.copy("lora_rank", keys["lora_r"], 16)
         draft.copy("lora_dropout", keys["lora_dropout"], 0.05)
@@ -91,7 +91,7 @@ def _read_adapters(draft: Draft, keys: Keys, *, is_current: bool) -> None:
             draft.set("adapter_dtype", "bf16", "the installed TRL")
 
 
-def _read_task(draft: Draft, keys: Keys, task: str, *, is_current: bool) -> None:
+def _read_task(draft: RecipeDraft, keys: Keys, task: str, *, is_current: bool) -> None:
     if task != "sft":
         trainer.train_on_pairs(draft, task, f"the command trl {task}")
     if (cached := keys["precompute_ref_log_probs"]).flag():

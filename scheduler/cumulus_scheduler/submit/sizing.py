@@ -108,9 +108,9 @@ def _script(spec: JobSpec, code_digest: str) -> tuple[str, dict[str, int]] | Non
 
 
 def _from_other_runs(home: Home, key: str, sizes: dict[str, int]) -> "Estimate | None":
-    from cumulus_predictor.experience.scripts import Script
+    from cumulus_predictor.experience.scripts import ScriptHistory
 
-    script = Script(home, key)
+    script = ScriptHistory(home, key)
     estimate = script.estimate(sizes)
     return estimate if estimate and script.has_room_for(estimate) else None
 
@@ -119,9 +119,9 @@ def remember(home: Home, sizings: Iterable[tuple[str, Sizing]]) -> None:
     """Note the sizes behind each fingerprint, so that what it measures can size its script's other runs."""
     if not (noted := [(key, sizing.script) for key, sizing in sizings if sizing.script]):
         return
-    from cumulus_predictor.experience.scripts import Script
+    from cumulus_predictor.experience.scripts import ScriptHistory
 
-    scripts = {name: Script(home, name) for _, (name, _) in noted}
+    scripts = {name: ScriptHistory(home, name) for _, (name, _) in noted}
     with suppress(OSError):  # Without the notes, those only get whole GPUs.
         for key, (name, sizes) in noted:
             scripts[name].remember(key, sizes)

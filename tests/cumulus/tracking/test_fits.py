@@ -4,7 +4,7 @@ import pytest
 
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.events import EventLog
-from cumulus.tracking.fits import Fit
+from cumulus.tracking.fits import TrackedFit
 from cumulus.tracking.shipper import ship
 from mlflow_runs import artifact_text, curve, family, runs
 
@@ -101,7 +101,7 @@ def test_a_fit_that_was_killed_after_its_first_step_has_that_step_once(home, fol
 
 
 def test_what_a_callback_and_the_script_both_log_arrives_once(home, folder):
-    script = EventLog(folder).of_script(Fit("fit-1", "Net", ""))
+    script = EventLog(folder).of_script(TrackedFit("fit-1", "Net", ""))
     script.params({"rate": "1.0"})
     for step in range(3):
         script.metrics({"loss": 1 + step / 10}, step)

@@ -11,7 +11,7 @@ from cumulus.units import GIB
 from cumulus_predictor import Workload, estimate
 from cumulus_predictor.correction.evidence import Scope
 from cumulus_predictor.correction.features import QUANTITIES
-from cumulus_predictor.correction.site import Run, SiteModel
+from cumulus_predictor.correction.site import SiteModel, SiteRun
 from cumulus_predictor.estimation import unlearned
 from cumulus_predictor.learning.refitting import forget, refit_now
 from cumulus_predictor.plan import Plan
@@ -80,7 +80,7 @@ def test_no_trees_can_break_an_estimates_floors():
     draw, scope, base = random.Random(0), Scope.of(Plan(job(4))), computed(job(4))
     for _ in range(300):
         errors = {name: draw.uniform(-1, 1) for name in draw.sample(QUANTITIES, draw.randint(1, 3))}
-        model = SiteModel(trees={name: [error] for name, error in errors.items()}, runs=[Run("run", scope, errors)])
+        model = SiteModel(trees={name: [error] for name, error in errors.items()}, runs=[SiteRun("run", scope, errors)])
         moved = model.corrected(base, scope, {})
         assert base.allocated_bytes <= moved.allocated_bytes <= moved.reserved_bytes < moved.device_bytes
         assert moved.allocated_bytes < moved.minimum_bytes <= moved.device_bytes < moved.required_bytes

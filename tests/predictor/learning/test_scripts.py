@@ -9,7 +9,7 @@ import pytest
 from cumulus.profiles.history import History
 from cumulus.profiles.profile import Profile
 from cumulus.units import GIB
-from cumulus_predictor.experience.scripts import Script
+from cumulus_predictor.experience.scripts import ScriptHistory
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.submit.sizing import fingerprint, remember, size_job
 
@@ -73,9 +73,9 @@ def test_the_estimate_holds_wherever_the_peak_changes_phase(home):
 
         *seen, new = ({"batch": draw.randint(1, 32), "seq_len": draw.choice([1, 1, 2])} for _ in range(4))
         for index, sizes in enumerate(seen):
-            Script(home, str(number)).remember(f"{number}/{index}", sizes)
+            ScriptHistory(home, str(number)).remember(f"{number}/{index}", sizes)
             measure(f"{number}/{index}", gib(**sizes))
-        if result := Script(home, str(number)).estimate(new):
+        if result := ScriptHistory(home, str(number)).estimate(new):
             answered += 1
             assert result.device_bytes >= 0.98 * gib(**new) * GIB
     assert answered > 30
@@ -86,4 +86,4 @@ def test_a_version_1_record_of_a_script_opens(home):
     shutil.copy(Path(__file__).parents[2] / "formats/predictor/script-v1.jsonl", home.predictor / "scripts")
     measure("first", 5)
     measure("second", 7)
-    assert Script(home, "script-v1").estimate({"batch_size": 6}).device_bytes == 6 * GIB
+    assert ScriptHistory(home, "script-v1").estimate({"batch_size": 6}).device_bytes == 6 * GIB

@@ -84,8 +84,8 @@ def test_a_job_that_keeps_the_disk_full_can_be_cancelled_and_cleaned_away(home, 
         home,
         f"""
         other = cluster.occupy(vram_gb=1)
-        writer = cluster.submit({WRITES!r}, args=["file"], vram_gb=1, after=[cluster.run("", vram_gb=1)])
         cluster.submit("", array=3, vram_gb=24, priority=1)
+        writer = cluster.submit({WRITES!r}, args=["file"], vram_gb=1)
         until(lambda: shutil.disk_usage(root / "home").free == 0)
         if not {has_daemon}:
             cluster.daemon.stop()
