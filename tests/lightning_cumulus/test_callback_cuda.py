@@ -86,7 +86,8 @@ def test_a_fit_runs_under_an_allocator_that_keeps_no_statistics(runs, tmp_path):
 class Recurrent(toy.Model):
     def __init__(self):
         super().__init__()
-        self.memory = torch.nn.LSTM(toy.FEATURES, toy.FEATURES, num_layers=2, dropout=0.5)
+        # Not an LSTM, whose fused cell the stand-in cannot compute.
+        self.memory = torch.nn.RNN(toy.FEATURES, toy.FEATURES, num_layers=2, dropout=0.5)
 
     def forward(self, features):
         return super().forward(self.memory(features)[0])
