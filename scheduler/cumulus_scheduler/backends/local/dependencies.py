@@ -22,7 +22,7 @@ def follow_up(home: Home, queue: Queue) -> None:
                 if transition.state != state_of(row):
                     queue.store(row["job_id"], transition.state)
                 if transition.state.ended_at:
-                    record_ending(home, row["job_id"], transition)
+                    record_ending(home, row["job_id"], transition, strict=True)
                 else:
                     still[follower] = [job_id for job_id in job_ids if statuses[job_id] != "succeeded"]
         if still != before:

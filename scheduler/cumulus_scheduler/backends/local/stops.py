@@ -20,9 +20,9 @@ def send_stops(home: Home, queue: Queue) -> None:
                 files.request_stop(Exit(row["stop"], row["reason"]))
 
 
-def record_ending(home: Home, job_id: str, transition: Transition[JobState]) -> None:
+def record_ending(home: Home, job_id: str, transition: Transition[JobState], *, strict: bool = False) -> None:
     """Of a job that was waiting. A task that has no folder yet is told when it gets one."""
     with suppress(*FOLDER_DAMAGE):
         if not is_unwritten(folder := JobFolder.of(home, job_id)):
-            transition.recorded(folder.event_log(transition.state.attempt))
+            transition.recorded(folder.event_log(transition.state.attempt, strict=strict))
             outbox.request(home, folder)
