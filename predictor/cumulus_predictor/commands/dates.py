@@ -25,7 +25,7 @@ def read_time(name: str, value: object) -> float:
 
 def _readings(text: str) -> list[datetime]:
     """With the day first and with the month first, and with two different fillings for what it leaves out."""
-    with suppress(ValueError):  # What `export` writes, a hundred times faster.
+    with suppress(ValueError):  # What `export` writes needs no second reading.
         return [datetime.fromisoformat(text.replace("Z", "+00:00"))]
     from dateutil.parser import parse
 

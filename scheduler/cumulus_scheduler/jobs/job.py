@@ -65,7 +65,7 @@ class Job:
 
 
 def as_dict(record: Request | Share) -> dict[str, Any]:
-    """`dataclasses.asdict` takes twenty times as long, and this is done for each task of an array."""
+    """`dataclasses.asdict` copies deeply, and this is done for each task of an array."""
     return {name: getattr(record, name) for name in record.__slots__}
 
 
