@@ -1,11 +1,10 @@
 """Finding a fit's run and its newest checkpoint."""
 
 import itertools
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,24 +14,13 @@ from cumulus.runs.standalone.run import has_runs
 from cumulus.runs.standalone.script import Script
 from cumulus.storage.checkpoints import Checkpoint, CheckpointStore
 from cumulus.storage.locations import Location
+from cumulus.training.fits import FoundFit
 from cumulus.training.identity import describe_loader, digest, hyperparameters, layout
 from cumulus.training.marks import FitMarks
 from lightning_cumulus.options import Options
 
 _STANDALONE_STORE = "fit"
 _STORE_BY_ORDER = re.compile(r"fit-[0-9a-f]{8}")
-
-logger = logging.getLogger("cumulus")
-
-
-@dataclass(frozen=True)
-class Opened:
-    """What the first rank tells the others."""
-
-    attempt: Attempt
-    store_name: str
-    newest: Checkpoint | None
-    is_scheduled: bool
 
 
 class RunFinder:
@@ -43,7 +31,7 @@ class RunFinder:
         self._in_job = Attempt.from_environment() is not None
         self._passed_over: list[str] = []
 
-    def open(self, *, model_layout: str, ckpt_path: str | None) -> tuple[Run, Opened]:
+    def open(self, *, model_layout: str, ckpt_path: str | None) -> tuple[Run, FoundFit]:
         """`model_layout` is empty until the module has built all its layers."""
         options, kind = self._options, str(self._marks.settings["module"])
         by_order, label = self._label(self._script.finished_fits[kind]), self._label(0)
@@ -70,14 +58,13 @@ class RunFinder:
             name = self._store_in_job(run.attempt, model_layout, by_order) if self._in_job else _STANDALONE_STORE
             store = run.attempt.checkpoints(name, keep=options.keep_last)
             store.claim()
-            opened = Opened(replace(run.attempt), name, store.latest(), run.is_scheduled)
+            opened = FoundFit(replace(run.attempt), name, store.latest(), run.is_scheduled)
             run.begin()
         except BaseException as error:
             run.fail(error)
             raise
         if opened.newest is None and self._passed_over:
-            logger.warning(self._passed_over[0])
-            run.attempt.events.note(self._passed_over[0])
+            opened.say(self._passed_over[0])
         return run, opened
 
     def _label(self, order: int) -> list[object]:

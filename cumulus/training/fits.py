@@ -54,13 +54,11 @@ def find_fit(run: Run, kind: str, marks: FitMarks) -> FoundFit:
     attempt, prefix = run.attempt, f"{kind}-{digest(marks.settings)}-"
     saved, passed_over, name = _newest_of_each(attempt.checkpoint_url, kind), None, None
     for candidate, checkpoint in saved.items():
-        earlier = FitMarks.saved_in(checkpoint.metadata, checkpoint.location.url)
-        assert earlier is not None
-        is_finished = checkpoint.metadata["stage"] == "finished"
-        if not (differences := marks.differences(earlier, finished=is_finished, in_job=run.is_scheduled)):
+        differences, is_at_same_point = _compare(marks, checkpoint, in_job=run.is_scheduled)
+        if not differences:
             name = candidate
             break
-        if earlier.history == marks.history:
+        if is_at_same_point:
             passed_over = f"{checkpoint.location.url} is kept, and differs in its {' and '.join(differences)}"
     name = name or next(new for count in itertools.count(1) if (new := f"{prefix}{count}") not in saved)
     store = attempt.checkpoints(name)
@@ -74,12 +72,18 @@ def find_fit(run: Run, kind: str, marks: FitMarks) -> FoundFit:
 def may_be_of(kind: str, marks: FitMarks, attempt: Attempt, _finished: bool) -> bool:
     """Outside a job each fit has a run, and those with equal settings look alike until their checkpoints are read."""
     for checkpoint in (saved := _newest_of_each(attempt.checkpoint_url, kind)).values():
-        earlier = FitMarks.saved_in(checkpoint.metadata, checkpoint.location.url)
-        assert earlier is not None
-        is_finished = checkpoint.metadata["stage"] == "finished"
-        if earlier.history == marks.history or not marks.differences(earlier, finished=is_finished, in_job=False):
+        differences, is_at_same_point = _compare(marks, checkpoint, in_job=False)
+        if is_at_same_point or not differences:
             return True
     return not saved
+
+
+def _compare(marks: FitMarks, checkpoint: Checkpoint, *, in_job: bool) -> tuple[list[str], bool]:
+    """How the fit that was saved differs, and whether the script had finished the same fits before it."""
+    earlier = FitMarks.saved_in(checkpoint.metadata, checkpoint.location.url)
+    assert earlier is not None
+    is_finished = checkpoint.metadata["stage"] == "finished"
+    return marks.differences(earlier, finished=is_finished, in_job=in_job), earlier.history == marks.history
 
 
 def _newest_of_each(url: str, kind: str) -> dict[str, Checkpoint]:

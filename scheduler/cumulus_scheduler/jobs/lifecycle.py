@@ -124,8 +124,9 @@ def after_attempt(
         evictions=state.evictions + is_eviction,
         stop=None,
     )
-    events: list[tuple[Status, str]] = [(status, message), ("pending", "requeued")]
-    return Transition(after, tuple(events[: 1 + is_eviction]), pause)
+    if is_eviction:
+        return Transition(after, ((status, message), ("pending", "requeued")), pause)
+    return Transition(after, ((status, message),), pause)
 
 
 def after_others(state: S, statuses: Mapping[str, str | None], now: float) -> Transition[S] | None:

@@ -13,7 +13,7 @@ from functools import partial
 from cumulus.errors import CumulusError
 from cumulus.storage.home import Home
 from cumulus.tracking import outbox
-from cumulus_scheduler.backends.local.machine import GpuState, Machine
+from cumulus_scheduler.backends.local.machine import GpuState, Machine, free_bytes
 from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share, state_of
 from cumulus_scheduler.backends.local.reservations import Compute
 from cumulus_scheduler.backends.local.standby import Standby
@@ -86,19 +86,16 @@ class Attempts:
             self._store(folder, change, exit_code)
 
     def _is_overbooked(self, share: Share, compute: Compute, node: Node) -> bool:
-        free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in node.gpus}
-        free_sm = {gpu.id: 100 - gpu.foreign_sm_percent for gpu in node.gpus}
-        cpu, ram = node.cpu_milli - node.foreign_cpu_milli, node.ram_bytes - node.foreign_ram_bytes
-        for held, used in [
-            (share, compute),
-            *((job.shares[0], Compute.of(job.request)) for job in self._queue.running()),
-        ]:
-            cpu, ram = cpu - used.cpu_milli, ram - used.ram_bytes
-            for gpu_id, size in zip(held.gpu_ids, held.vram_bytes, strict=True):
-                free[gpu_id] = free.get(gpu_id, 0) - size
-                free_sm[gpu_id] = free_sm.get(gpu_id, 0) - used.sm_percent
-        left = [free[gpu_id] for gpu_id in share.gpu_ids] + [cpu * compute.cpu_milli, ram * compute.ram_bytes]
-        return min(left + [free_sm[gpu_id] * compute.sm_percent for gpu_id in share.gpu_ids]) < 0
+        held = [(share, compute), *((job.shares[0], Compute.of(job.request)) for job in self._queue.running())]
+        free = free_bytes(node, (each for each, _ in held))
+        foreign_sm = {gpu.id: gpu.foreign_sm_percent for gpu in node.gpus}
+        for gpu_id in share.gpu_ids:
+            sm = foreign_sm.get(gpu_id, 100) + sum(used.sm_percent for each, used in held if gpu_id in each.gpu_ids)
+            if free[gpu_id] < 0 or (compute.sm_percent and sm > 100):
+                return True
+        cpu = node.foreign_cpu_milli + sum(used.cpu_milli for _, used in held)
+        ram = node.foreign_ram_bytes + sum(used.ram_bytes for _, used in held)
+        return (compute.cpu_milli > 0 and cpu > node.cpu_milli) or (compute.ram_bytes > 0 and ram > node.ram_bytes)
 
     def _launch(self, row: sqlite3.Row, attempt: int, share: Share, reason: str, reservation: int) -> None:
         folder = JobFolder.of(self._home, row["job_id"])

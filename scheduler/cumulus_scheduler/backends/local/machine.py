@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from cumulus.units import GIB
 from cumulus.vram.nvml import GpuReading, LeftOutGpu, NoDriverError, Survey, survey_gpus
 from cumulus_scheduler.backends.local.options import LocalSettings
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
-from cumulus_scheduler.placement import Gpu, Node, Request
+from cumulus_scheduler.placement import Gpu, Node, Request, Share
 from cumulus_scheduler.placement.records import DESKTOP_BYTES
 from cumulus_scheduler.supervision.commands import is_mps_running
 from cumulus_scheduler.supervision.process_tree import descendants
@@ -107,6 +107,15 @@ class Machine:
         except NoDriverError as error:
             self.driver_problem = str(error)
             return Survey([], [])
+
+
+def free_bytes(node: Node, held: Iterable[Share]) -> dict[str, int]:
+    """By GPU, what neither other people nor these shares have. Below zero where too much is booked."""
+    free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in node.gpus}
+    for share in held:
+        for gpu_id, size in zip(share.gpu_ids, share.vram_bytes, strict=True):
+            free[gpu_id] = free.get(gpu_id, 0) - size
+    return free
 
 
 def is_exclusive(gpu: GpuReading) -> bool:

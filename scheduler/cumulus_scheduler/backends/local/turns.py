@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cumulus_scheduler.backends.local.machine import GpuState, Machine
+from cumulus_scheduler.backends.local.machine import GpuState, Machine, free_bytes
 from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.local.reservations import Compute, Wish
 from cumulus_scheduler.placement import Node, Running, Start, Waiting, schedule
@@ -42,11 +42,11 @@ class Turns:
     def wish(self, machine: Machine, gpus: Sequence[GpuState], closed: Sequence[str], waiting: list[Waiting]) -> None:
         """After a pass, with the jobs that still wait."""
         wish = self._first_held_up(machine, gpus, closed, waiting) if waiting and machine.has_neighbours else None
-        earlier = self._published
-        if wish != (earlier and earlier[0]):
-            self._published = (wish, machine.reservations.publish_wish(wish)) if wish else None
-            if earlier:
-                os.close(earlier[1])
+        if wish != (self._published and self._published[0]):
+            # The new one first, so that others never see none in between.
+            published = (wish, machine.reservations.publish_wish(wish)) if wish else None
+            self.withdraw()
+            self._published = published
 
     def withdraw(self) -> None:
         if self._published:
@@ -75,10 +75,7 @@ class Turns:
 
 
 def _with_room_for(wish: Wish, node: Node, running: Sequence[Running], *, in_part: bool) -> Node:
-    free = {gpu.id: gpu.memory_bytes - gpu.foreign_bytes for gpu in node.gpus}
-    for job in running:
-        for gpu_id, size in zip(job.shares[0].gpu_ids, job.shares[0].vram_bytes, strict=True):
-            free[gpu_id] = free.get(gpu_id, 0) - size
+    free = free_bytes(node, (job.shares[0] for job in running))
     # A GPU that this daemon does not offer may serve, but nothing here says that it is free.
     suitable = [gpu.id for gpu in node.gpus if gpu.id in wish.gpu_ids]
     chosen = sorted(suitable, key=lambda gpu_id: -free[gpu_id])[: wish.gpu_count]
