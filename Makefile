@@ -19,8 +19,14 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: install
-	$(BIN)/cumulus demo
+# Cumulus without extras. Most of what its dependencies hold is never imported, so pip need not compile it.
+.venv-demo/installed: pyproject.toml constraints.txt
+	test -x .venv-demo/bin/python || $(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable .
+	touch $@
+
+demo: .venv-demo/installed
+	.venv-demo/bin/cumulus demo
 
 lint: install
 	$(BIN)/ruff check .
