@@ -1,11 +1,10 @@
-"""What a newcomer does first: install the wheel, run the demo, and look at its runs in a browser."""
+"""What a newcomer does first: install Cumulus, run the demo, and look at its runs in a browser."""
 
 import json
 import os
 import re
 import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -24,34 +23,44 @@ from waiting import until
 pytestmark = pytest.mark.xdist_group("first steps")
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory, pytestconfig):
-    """`cumulus` from a wheel that was built from the source archive, and the variables to run it with.
+def install(wheel, lender):
+    """`cumulus` in an environment of its own, and the variables to run it with.
 
-    Its dependencies are borrowed through a path file, which leaves the editable install of the checkout behind.
+    It borrows the dependencies of the Python `lender` through a path file, which leaves the checkout's install behind.
     """
-    folder = tmp_path_factory.mktemp("install")
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, pytestconfig.rootpath]
-    subprocess.run(build, check=True, capture_output=True)
+    folder = wheel.parent
     venv.create(folder / "venv")
     (packages,) = folder.glob("venv/lib/*/site-packages")
     inherited = {
         k: v for k, v in os.environ.items() if k != "PYTHONPATH" and not k.startswith(("CUMULUS", "MLFLOW_TR"))
     }
-    install = ["--python", folder / "venv/bin/python", "install", "--no-deps", "--no-index", *folder.glob("*.whl")]
+    install = ["--python", folder / "venv/bin/python", "install", "--no-deps", "--no-index", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True, env=inherited)
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    borrowed = subprocess.check_output([lender, "-c", "import site; print(*site.getsitepackages(), sep='\\n')"])
+    (packages / "dependencies.pth").write_bytes(borrowed)
     own = {"CUMULUS_HOME": str(folder / "home"), "CUMULUS_SIMULATED_GPUS": "24", "CUMULUS_AUTO_SYNC": "0"}
     return folder / "venv/bin/cumulus", {**inherited, **own}
 
 
-@pytest.fixture(scope="module")
-def demo(installed):
-    program, environment = installed
+def run_demo(program, environment):
     prepare_database(Home(Path(environment["CUMULUS_HOME"])))
     result = subprocess.run([program, "demo", "--json"], env=environment, cwd="/", capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory, pytestconfig):
+    """From a wheel that was built from the source archive."""
+    folder = tmp_path_factory.mktemp("install")
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, pytestconfig.rootpath]
+    subprocess.run(build, check=True, capture_output=True)
+    return install(*folder.glob("*.whl"), sys.executable)
+
+
+@pytest.fixture(scope="module")
+def demo(installed):
+    return run_demo(*installed)
 
 
 @pytest.fixture
@@ -97,12 +106,28 @@ def test_the_wheel_holds_the_stand_in_gpu(installed):
     assert json.loads(answer)["allocated_bytes"] == 2**30
 
 
+@pytest.mark.cuda_build
+def test_from_a_git_url_the_demo_sizes_its_job_by_a_rehearsal(tmp_path, pytestconfig, cuda_python):
+    url = f"git+{pytestconfig.rootpath.as_uri()}"
+    build = ["wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, url]
+    subprocess.run([sys.executable, "-m", "pip", *build], check=True, capture_output=True)
+
+    demo = run_demo(*install(*tmp_path.glob("*.whl"), cuda_python))
+
+    (digits,) = [job for job in demo["jobs"] if job["name"] == "digits"]
+    assert demo["predicted"]["method"] == "rehearsal"
+    assert demo["predicted"]["lines"][0]["file"].endswith("digits.py")
+    assert (digits["vram_bytes"], digits["evictions"]) == (demo["predicted"]["required_bytes"], 1)
+    assert demo["is_exact"]
+
+
 def test_the_demo_evicts_and_resumes_its_lightning_job_and_claims_no_measurement(installed, demo):
     jobs = {job["name"]: job for job in demo["jobs"]}
     assert {job["status"] for job in jobs.values()} == {"succeeded"}
     assert [jobs[name]["evictions"] for name in ("neighbour", "digits", "urgent")] == [0, 1, 0]
     assert jobs["digits"]["vram_bytes"] == demo["predicted"]["required_bytes"]
     assert any(moment["message"].startswith("resumed at epoch") for moment in demo["timeline"])
+    assert demo["is_exact"]
     assert (demo["simulated"], demo["measured"]) == (True, None)
 
     client, found = runs(Home(Path(installed[1]["CUMULUS_HOME"])))

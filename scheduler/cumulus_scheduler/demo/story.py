@@ -21,16 +21,13 @@ from cumulus.tracking.shipper import ship
 from cumulus.units import GIB, format_size
 from cumulus_scheduler.backends.local.control import DaemonControl
 from cumulus_scheduler.client import CumulusClient
+from cumulus_scheduler.demo.sizing import sizing_options
 from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE, GpuReport
 from cumulus_scheduler.jobs.timeline import measured_peaks, read_timeline
 from cumulus_scheduler.jobs.views import STATUS_STYLES, add_row, nodes_view, plain_table
 
-_SCRIPTS = Path(__file__).with_name("scripts")
+_DIGITS, _OCCUPANT = (Path(__file__).with_name("scripts") / name for name in ("digits.py", "occupant.py"))
 _PATIENCE_SECONDS = 600
-_HINTS: dict[str, Any] = {
-    "model_architecture": {"architecture_type": "transformer", "num_layers": 2, "hidden_dim": 64, "num_heads": 4},
-    "training_config": {"batch_size": 32, "sequence_length": 8, "precision": "fp32"},
-}
 
 
 def run_demo(*, quiet: bool = False) -> dict[str, Any]:
@@ -78,15 +75,16 @@ class _Story:
         (node,) = self._client.list_nodes()
         if node.simulated:
             self.say(SIMULATED_NOTICE, "yellow")
+        self.say("\n1. Cumulus sizes digits.py, a plain Lightning script that knows nothing of it.")
+        sizing = sizing_options(self._client, _DIGITS, lambda text: self.say(text, ""))
         self._screen = Live(console=self._console, auto_refresh=False, transient=True)
         with tempfile.TemporaryDirectory() as scratch, self._screen:
-            digits = self._run_jobs(node.gpus, Path(scratch, "go-home"))
+            digits, urgent = self._run_jobs(node.gpus, sizing, Path(scratch, "go-home"))
+        is_exact = self._compare_results(digits, urgent)
         folder = self._client.folder(digits)
-        result = self._client.get_results(digits).output.strip().splitlines()[-1]
-        self.say(f"\n{printable(result)}\n")
         estimate, measured = folder.job().estimate, measured_peaks(folder)
         assert estimate is not None
-        self._compare(estimate, measured, node.simulated)
+        self._compare_memory(estimate, measured, node.simulated)
         with self._console.status("Sending the runs to MLflow"):
             self._ship()
         self.say(f"\nThe three runs are in MLflow. Open them with:\n  {_ui_command()}")
@@ -94,37 +92,38 @@ class _Story:
             "simulated": node.simulated,
             "jobs": [asdict(self._client.get_job(job_id)) for job_id in self.names],
             "timeline": self._timeline,
+            "is_exact": is_exact,
             "predicted": estimate,
             "measured": measured or None,
             "ui_command": _ui_command(),
         }
 
-    def _run_jobs(self, gpus: list[GpuReport], go_home: Path) -> str:
-        client, occupant = self._client, _SCRIPTS / "occupant.py"
+    def _run_jobs(self, gpus: list[GpuReport], sizing: dict[str, Any], go_home: Path) -> tuple[str, str]:
+        client = self._client
         card = min((gpu.memory_bytes or 0) - gpu.foreign_bytes for gpu in gpus)
         taken = card // 4
 
-        self.say("\n1. A neighbour takes a quarter of a GPU. A Lightning job is sized from its hints, and joins it.")
+        self.say("\n2. A neighbour takes a quarter of a GPU, and digits runs beside it.")
         stay = [str(_PATIENCE_SECONDS), str(go_home)]
-        neighbour = self._submit("neighbour", occupant, args=stay, vram_gb=taken / GIB, priority=6)
+        neighbour = self._submit("neighbour", _OCCUPANT, args=stay, vram_gb=taken / GIB, priority=6)
         self._watch(lambda: client.get_status(neighbour) == "running")
-        digits = self._submit("digits", _SCRIPTS / "digits.py", priority=3, **_HINTS)
+        digits = self._submit("digits", _DIGITS, priority=3, **sizing)
         self._watch(lambda: self._has_validated(digits))
 
-        self.say("\n2. An urgent job does not fit. The Lightning job has the lowest priority, so it saves and yields.")
+        self.say("\n3. An urgent job does not fit. digits has the lowest priority, so it saves and yields.")
         too_much = card - taken - (client.get_job(digits).vram_bytes or 0) // 2
         shape = {"vram_gb": too_much / GIB, "gpu_count": len(gpus), "launch_ranks": False}
-        urgent = self._submit("urgent", occupant, args=["3"], priority=8, **shape)
+        urgent = self._submit("urgent", _DIGITS, priority=8, **shape)
         self._watch(lambda: client.get_status(urgent) in ("running", "succeeded"))
 
-        self.say("\n3. Once there is room again, the Lightning job resumes where it stopped.")
+        self.say("\n4. Once there is room again, digits resumes where it stopped.")
         self._watch(lambda: client.get_status(digits) == "succeeded")
         go_home.touch()
         self._watch(lambda: client.get_status(neighbour) == client.get_status(urgent) == "succeeded")
-        return digits
+        return digits, urgent
 
     def _submit(self, name: str, script: Path, **options: Any) -> str:
-        job_id = self._client.submit(script, name=name, **options).job_id
+        job_id = self._client.submit(script, project=script.parent, name=name, **options).job_id
         self.names[job_id], self._cursors[job_id] = name, {}
         return job_id
 
@@ -162,7 +161,17 @@ class _Story:
             status = (f"{moment.status or '':<10}", STATUS_STYLES.get(moment.status or "", ""))
             self._console.print(Text.assemble(f"{moment.time - self._began:5.1f} s  {name:<10}", status, message))
 
-    def _compare(self, estimate: dict[str, Any], measured: dict[str, int], simulated: bool) -> None:
+    def _compare_results(self, *job_ids: str) -> bool:
+        self.say("\n5. Both ran the same script, but only digits was interrupted.")
+        results = [self._client.get_results(job_id).output.strip().splitlines()[-1] for job_id in job_ids]
+        for job_id, result in zip(job_ids, results, strict=True):
+            self.say(f"{self.names[job_id]:<8}{printable(result)}", "")
+        is_exact = len(set(results)) == 1
+        same = "The weights are the same, bit for bit."
+        self.say(f"{same if is_exact else 'The weights differ. Equal bits need deterministic kernels.'}\n")
+        return is_exact
+
+    def _compare_memory(self, estimate: dict[str, Any], measured: dict[str, int], simulated: bool) -> None:
         table = plain_table("GPU memory of digits", "predicted", "measured")
         unknown = "not measured (simulated GPU)" if simulated else "not measured"
         for quantity in ("allocated", "reserved", "device"):

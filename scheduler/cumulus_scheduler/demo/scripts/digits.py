@@ -1,12 +1,12 @@
-"""A small transformer reads scikit-learn's 8x8 digits a row at a time. Only the callback knows about eviction."""
+"""A small transformer reads scikit-learn's 8x8 digits a row at a time. Nothing here knows of Cumulus."""
+
+import hashlib
 
 import lightning
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
-
-from lightning_cumulus import CumulusCallback
 
 
 class DigitReader(lightning.LightningModule):
@@ -43,11 +43,13 @@ if __name__ == "__main__":
     model = DigitReader()
     trainer = lightning.Trainer(
         max_epochs=20,
-        callbacks=[CumulusCallback()],
+        devices=1,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
     trainer.fit(model, DataLoader(training, batch_size=32, shuffle=True), DataLoader(validation, batch_size=32))
     torch.save(model.state_dict(), "model.pt")
-    print(f"Validation accuracy {trainer.callback_metrics['val_accuracy']:.1%} after {trainer.global_step} steps.")
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy()
+    accuracy, checksum = trainer.callback_metrics["val_accuracy"], hashlib.sha256(weights.tobytes()).hexdigest()[:12]
+    print(f"Validation accuracy {accuracy:.1%} after {trainer.global_step} steps, with weights {checksum}.")
