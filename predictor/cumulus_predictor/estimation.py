@@ -14,7 +14,7 @@ from cumulus_predictor.correction.trees import Correction, log_factor, shipped_c
 from cumulus_predictor.experience.misses import RecentRuns, widened
 from cumulus_predictor.kinds.factory.model import factory_model
 from cumulus_predictor.kinds.workload import Workload
-from cumulus_predictor.memory.footprint import Footprint, footprint
+from cumulus_predictor.memory.footprint import Footprint, footprint, tensors_only
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS, Timeline
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, LEARNED, PAGED, Estimate
@@ -82,6 +82,21 @@ def unlearned(plans: Sequence[Plan]) -> list[Estimate | None]:
     return [finish(plan, item, shipped_correction()) if isinstance(item, Footprint) else None for plan, item in pairs]
 
 
+def floor(workload: Workload) -> Estimate | CumulusError | None:
+    """The least that its estimate can be, in a fraction of the time: the same tensors, without the allocator's replay.
+
+    None if only a trace can tell.
+    """
+    plan = guarded(Plan, workload)
+    return guarded(_floor, plan) if isinstance(plan, Plan) else plan
+
+
+def _floor(plan: Plan) -> Estimate | None:
+    if not formula.knows(plan):
+        return None
+    return finish(plan, tensors_only(plan, formula.timeline(plan, abridged=True), "formula"), shipped_correction())
+
+
 def guarded(compute: Callable[..., _Result], subject: Workload | Plan, *more: Any) -> _Result | CumulusError:
     """A config can hold anything, and one odd value must not cost a table its other rows."""
     try:
@@ -114,16 +129,16 @@ def _by_formula(plan: Plan) -> Footprint | None:
 
 def _swept(plans: Sequence[Plan]) -> dict[Plan, Footprint | CumulusError | None]:
     from cumulus_predictor.formula.polynomials import family_of
-    from cumulus_predictor.formula.sweep import Sweep, sweep_for
+    from cumulus_predictor.formula.sweep import Sweep
 
     groups: dict[Hashable, list[Plan]] = {}
     for plan in plans:
         if not plan.model.is_factory:
             groups.setdefault(guarded(family_of, plan), []).append(plan)
     results: dict[Plan, Footprint | CumulusError | None] = {}
-    for key, group in groups.items():
+    for group in groups.values():
         if guarded(formula.knows, group[0]) is True:
-            sweep = guarded(sweep_for, group[0], key)
+            sweep = guarded(Sweep, group[0])
             found = sweep.footprints(group) if isinstance(sweep, Sweep) else [sweep] * len(group)
             results.update(zip(group, found, strict=True))
     return results

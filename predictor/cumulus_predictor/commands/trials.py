@@ -6,7 +6,7 @@ from typing import Any
 
 from cumulus.errors import CumulusError
 from cumulus_predictor.catalogue.cards import Card
-from cumulus_predictor.estimation import estimate_all
+from cumulus_predictor.estimation import estimate_all, floor
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS
 from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate, Verdict
@@ -17,8 +17,6 @@ Changes = dict[str, Any]
 
 _PER_SAMPLE = (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH, ALLOCATOR_CACHE)
 _GUESSES_BEFORE_HALVING = 6
-# A quick estimate may overstate what a variation needs by about this much.
-_QUICK_EXCESS: dict[Verdict, float] = {"tight": 1.02, "fits": 1.08}
 
 
 class Trials:
@@ -37,24 +35,30 @@ class Trials:
         self.workload, self.estimate, self.card, self._factory = workload, estimate, card, factory
         self.traced = estimate.method == "trace"
         self._full: dict[Workload, Estimate | CumulusError] = {workload: estimate}
-        self._quick: dict[Workload, Estimate | CumulusError] = {}
+        self._floors: dict[Workload, Estimate | CumulusError | None] = {}
 
     def estimates(self, variations: Sequence[Changes], *, quick: bool = False) -> list[Estimate | None]:
         """None for a variation that the model does not allow. A quick one is exact only in its allocated bytes."""
-        known = self._quick if quick and not self.traced else self._full
-        workloads = [replace(self.workload, **changes) for changes in variations]
-        if new := [workload for workload in dict.fromkeys(workloads) if workload not in known]:
-            results = estimate_all(new, factory=self._factory, quick=known is self._quick)
-            for job, result in zip(new, results, strict=True):
-                known[job] = self._widen(result, job) if self._widen and isinstance(result, Estimate) else result
-        found = (self._full.get(workload) or known[workload] for workload in workloads)
+        jobs = [replace(self.workload, **changes) for changes in variations]
+        floors = {job: self._floor(job) for job in jobs if quick and not self.traced and job not in self._full}
+        if new := [job for job in dict.fromkeys(jobs) if job not in self._full and not floors.get(job)]:
+            self._full.update(zip(new, map(self._widened, estimate_all(new, factory=self._factory), new), strict=True))
+        found = (self._full.get(job) or floors[job] for job in jobs)
         return [result if isinstance(result, Estimate) else None for result in found]
 
     def reaches(self, changes: Changes, goal: Verdict, *, quick: bool = False) -> bool:
         """A quick answer errs towards yes, until the full one has been asked for."""
         (estimate,) = self.estimates([changes], quick=quick)
-        excess = _QUICK_EXCESS[goal] if estimate and estimate.method == "sweep" else 1
-        return _needed(estimate, goal) <= excess * self.card.usable_bytes
+        return _needed(estimate, goal) <= self.card.usable_bytes
+
+    def _floor(self, job: Workload) -> Estimate | CumulusError | None:
+        if job not in self._floors:
+            result = floor(job)
+            self._floors[job] = result and self._widened(result, job)
+        return self._floors[job]
+
+    def _widened(self, result: Estimate | CumulusError, job: Workload) -> Estimate | CumulusError:
+        return self._widen(result, job) if self._widen and isinstance(result, Estimate) else result
 
     def largest_batch(self, goal: Verdict, limit: int = LARGEST_BATCH) -> int:
         """A batch size that reaches `goal` while the next does not, or 0.
@@ -62,6 +66,8 @@ class Trials:
         Memory is nearly linear in the batch, so following a line takes fewer estimates than halving does.
         """
         job, room = self.workload, self.card.usable_bytes
+        if _needed(self.estimate, goal) > room and not self.reaches({"batch_size": 1}, goal, quick=True):
+            return 0
         tried = (other.batch_size for other in self._full if replace(other, batch_size=job.batch_size) == job)
         sizes = [size for size in tried if size and size <= limit] or [1]
         needs: dict[int, float] = {}

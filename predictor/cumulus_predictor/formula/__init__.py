@@ -5,6 +5,7 @@ makes, what autograd saves for it and what its backward pass needs. Python's ref
 it does in PyTorch, so a local variable that keeps a tensor alive there keeps it alive here.
 """
 
+from cumulus_predictor.formula.passes import pass_of
 from cumulus_predictor.formula.step import run_steps
 from cumulus_predictor.memory.timeline import Timeline
 from cumulus_predictor.plan import Plan
@@ -16,6 +17,6 @@ def knows(plan: Plan) -> bool:
     return not plan.model.is_factory and plan.model.module("formula").forward_of(plan) is not None
 
 
-def timeline(plan: Plan) -> Timeline:
+def timeline(plan: Plan, *, abridged: bool = False) -> Timeline:
     """The allocations of a plan that the formula `knows`."""
-    return run_steps(plan, plan.model.module("formula").forward_of(plan))
+    return run_steps(plan, pass_of(plan, plan.model.module("formula").forward_of(plan)), abridged=abridged)

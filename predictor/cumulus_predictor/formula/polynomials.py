@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from cumulus_predictor import formula
-from cumulus_predictor.formula.step import SweepTraits
+from cumulus_predictor.formula.passes import SweepTraits
 from cumulus_predictor.memory.sharding import distribute
 from cumulus_predictor.plan import Plan
 

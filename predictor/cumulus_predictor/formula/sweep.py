@@ -10,19 +10,8 @@ from cumulus_predictor.memory.footprint import Footprint, without_replay
 from cumulus_predictor.memory.timeline import Peak
 from cumulus_predictor.plan import Plan
 
-_MOST_KEPT = 8
 _CELLS_AT_A_TIME = 15_000
 """Rows times moments. Larger arrays are slower, since each one takes fresh pages from the kernel."""
-
-_recent: dict[Hashable, "Sweep"] = {}
-
-
-def sweep_for(plan: Plan, key: Hashable) -> "Sweep":
-    """The latest few are kept, because a search for the largest batch asks for one size at a time."""
-    _recent[key] = sweep = _recent.pop(key, None) or Sweep(plan)
-    if len(_recent) > _MOST_KEPT:
-        del _recent[next(iter(_recent))]
-    return sweep
 
 
 class Sweep:

@@ -106,7 +106,6 @@ class Tape:
         self.autocast = plan.autocast_size
         self.cast_weights: dict[Tensor, Tensor] = {}
         self.tracking = plan.training
-        self.trained: list[Tensor] = []
         self.matrices: list[Matrix] = []
         """The shapes of the trained parameters, those of skipped blocks too."""
         self.crossings: list[Crossing] = []
@@ -153,7 +152,6 @@ class Tape:
             timeline.units[number] = unit.number
         if component.trained if trained is None else trained:
             weight.node = Operation(weight, unit.number)
-            self.trained.append(weight)
             self.matrices.append(Matrix(rows, width, weight.itemsize, embeds_tokens))
         unit.parameters.append(weight)
         return weight
@@ -331,14 +329,9 @@ class Tape:
             self._deliver(node)
 
     def _deliver(self, node: Operation) -> None:
-        """A parameter's gradient is complete: it becomes `.grad`, or is added to that in place."""
+        """A parameter's gradient is complete. The loop decides whether it becomes `.grad`, or is added to that."""
         gradient, node.gradient = node.gradient, None
         if node.saved is None and gradient is not None:
-            node.saved = gradient = gradient if gradient.number else gradient.like()
+            node.saved, gradient = True, gradient if gradient.number else gradient.like()
             self.timeline.kinds[gradient.number] = GRADIENTS
             self.timeline.units[gradient.number] = node.unit or ROOT_UNIT
-
-    def free_gradients(self) -> None:
-        for weight in self.trained:
-            if weight.node:
-                weight.node.saved = None

@@ -15,6 +15,7 @@ _SHARED_SEGMENT = 20 * MIB
 SMALLEST_OWN_SEGMENT = 10 * MIB
 _OWN_SEGMENT_ROUNDING = 2 * MIB
 _WORTH_SEARCHING = 0.99
+_EVENTS_BETWEEN_LOOKS = 1000
 
 Pool = list[int]
 """The free blocks of one size class on one stream, in order. Each is one number: its size, then its address."""
@@ -139,10 +140,18 @@ def smallest_capacity(timeline: Timeline, unlimited: Replay, room: int = 0) -> i
     Each failed attempt shows how much more it needed, and the next starts from there. The search ends once
     there is less than 1% to gain, unless that decides whether it fits in `room`.
     """
-    capacity = unlimited.allocated_bytes
-    while capacity < _WORTH_SEARCHING * unlimited.reserved_bytes or capacity <= room < unlimited.reserved_bytes:
-        needed = replay(timeline, capacity).reserved_bytes
-        if needed <= capacity:
+
+    def is_worth_trying(size: int) -> bool:
+        return size < _WORTH_SEARCHING * unlimited.reserved_bytes or size <= room < unlimited.reserved_bytes
+
+    capacity, events = unlimited.allocated_bytes, timeline.events
+    while is_worth_trying(capacity):
+        allocator = Allocator(timeline, capacity)
+        for start in range(0, len(events), _EVENTS_BETWEEN_LOOKS):
+            allocator.run(events[start : start + _EVENTS_BETWEEN_LOOKS])
+            if not is_worth_trying(allocator.peak_reserved):
+                return unlimited.reserved_bytes
+        if allocator.peak_reserved <= capacity:
             return capacity
-        capacity = needed
+        capacity = allocator.peak_reserved
     return unlimited.reserved_bytes

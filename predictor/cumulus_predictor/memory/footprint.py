@@ -61,6 +61,13 @@ def footprint(plan: Plan, timeline: Timeline, method: str) -> Footprint:
     return _on_card(plan, timeline, peak, reserved, capacity, method)
 
 
+def tensors_only(plan: Plan, timeline: Timeline, method: str) -> Footprint:
+    """As if the allocator wasted nothing, so no figure is above those of `footprint`."""
+    timeline = distribute(timeline, plan)
+    peak = timeline.peak()
+    return _on_card(plan, timeline, peak, peak.size_bytes, peak.size_bytes, method)
+
+
 def _expandable(allocated: int) -> int:
     """Expandable segments are not simulated. They map 20 MiB pages, so allow a few of those and 2% for gaps."""
     return round(1.02 * allocated) + 100 * MIB

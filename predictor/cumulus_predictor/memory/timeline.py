@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import neg
 
 WEIGHTS = "weights"
 GRADIENTS = "gradients"
@@ -84,14 +85,13 @@ class Timeline:
         return self.phases[bisect_right(self.phases, position, key=lambda phase: phase[0]) - 1][1]
 
     def peak(self) -> Peak:
-        # Indexing from the end makes one look-up serve both signs of an event.
-        change = self.sizes + [-size for size in reversed(self.sizes[1:])]
-        live = list(accumulate(map(change.__getitem__, self.events)))
+        sizes = self.sizes
+        live = list(accumulate([sizes[event] if event > 0 else -sizes[-event] for event in self.events]))
         position = live.index(max(live))
         breakdown: dict[str, int] = {}
-        before = set(self.events[: position + 1])
-        for tensor in before:
-            if tensor > 0 and -tensor not in before:
+        before = self.events[: position + 1]
+        for tensor in set(before).difference(map(neg, before)):
+            if tensor > 0:
                 kind = self.kinds[tensor]
                 breakdown[kind] = breakdown.get(kind, 0) + self.sizes[tensor]
         return Peak(live[position], self.phase_at(position), breakdown)

@@ -41,6 +41,7 @@ def test_model_names_are_forgiving(name, found):
         ("NVIDIA GH200 144G HBM3e", 146831),
         ("NVIDIA GB200", 189471),
         ("NVIDIA B300 SXM6 AC", 275040),
+        ("NVIDIA GB300", 284208),
         ("NVIDIA GeForce RTX 5060 Ti", 8151),
         ("5060 Ti 16GB", 16311),
     ],

@@ -6,7 +6,7 @@ from functools import partial
 
 from cumulus_predictor.formula import layers, ops
 from cumulus_predictor.formula.ops import FP32
-from cumulus_predictor.formula.step import Forward, SweepTraits
+from cumulus_predictor.formula.passes import Forward, SweepTraits
 from cumulus_predictor.formula.tape import Component, Tape, Tensor
 from cumulus_predictor.kinds.diffusion import dit, unet
 from cumulus_predictor.kinds.diffusion.model import Pipeline

@@ -5,7 +5,7 @@ from functools import partial
 
 from cumulus_predictor.formula import layers, ops
 from cumulus_predictor.formula.ops import FP32, INDEX
-from cumulus_predictor.formula.step import Forward, SweepTraits
+from cumulus_predictor.formula.passes import Forward, SweepTraits
 from cumulus_predictor.formula.tape import OVERWRITE, Component, Operation, Tape, Tensor
 from cumulus_predictor.kinds.language.attention import Context, attention
 from cumulus_predictor.kinds.language.losses import head_loss
