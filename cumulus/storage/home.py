@@ -57,6 +57,11 @@ class Home:
         return self.root / "scheduler"
 
     @property
+    def pool(self) -> Path:
+        """What this home keeps as the head, a worker or a member of a pool."""
+        return self.root / "pool"
+
+    @property
     def gateway(self) -> Path:
         """The service gateway's key, address, lock and log."""
         return self.root / "gateway"

@@ -15,7 +15,7 @@ from cumulus.storage.home import Home
 from cumulus_scheduler.backends.registry import JobOptions, Settings, open_backend
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, PARTS, JobFolder, Part, UnknownJobError
 from cumulus_scheduler.jobs.lost_work import read_lost_work
-from cumulus_scheduler.jobs.reports import JobReport, JobStatus, NodeReport
+from cumulus_scheduler.jobs.reports import JobReport, JobStatus, MemberReport, NodeReport
 from cumulus_scheduler.jobs.results import Results, result_path
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.submit.submission import Submission
@@ -193,6 +193,10 @@ class CumulusClient:
 
     def list_nodes(self) -> list[NodeReport]:
         return self._backend.nodes()
+
+    def list_members(self) -> list[MemberReport]:
+        """In a pool, what each member runs and waits for. Elsewhere it is empty."""
+        return self._backend.members()
 
     def drain(self, *targets: str) -> None:
         """Evict the jobs of these GPUs or nodes, or of all, and start no more there."""

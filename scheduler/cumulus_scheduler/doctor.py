@@ -47,6 +47,7 @@ def examine() -> list[Finding]:
         "PyTorch": _torch,
         "rehearsal": _rehearsal,
         "scheduler": _scheduler,
+        "pool": _pool,
         "containers": _containers,
         "MLflow": _mlflow,
         **{extra: partial(_extra, extra) for extra in _EXTRAS},
@@ -114,6 +115,18 @@ def _rehearsal() -> tuple[State, str]:
 def _scheduler() -> tuple[State, str]:
     home = Home.locate()
     return "ok", open_backend(home, Settings.load(home)).describe()
+
+
+def _pool() -> tuple[State, str]:
+    from cumulus_scheduler.backends.pool import condor, standing
+    from cumulus_scheduler.backends.pool.roles import KINDS, Role
+
+    roles = [role for kind in KINDS if (role := Role(Home.locate(), kind)).is_taken]
+    if not shutil.which("condor_version"):
+        return "broken" if roles else "missing", f"Needed only for a pool of workstations. {condor.INSTALL}"
+    found = {role.kind: standing.describe(role) for role in roles}
+    details = "; ".join(f"{kind} {each.name}: {each.detail}" for kind, each in found.items())
+    return "ok" if all(each.is_well for each in found.values()) else "broken", details or "HTCondor is installed"
 
 
 def _containers() -> tuple[State, str]:

@@ -31,9 +31,19 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _mount(source: object, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+def mount(source: object, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
     if _libc.mount(os.fsencode(str(source)), bytes(target), kind.encode(), ctypes.c_ulong(flags), options.encode()):
         raise OSError(ctypes.get_errno(), f"{os.strerror(ctypes.get_errno())} when mounting {source}")
+
+
+def bind(source: Path | str, target: Path, *, is_read_only: bool = False) -> None:
+    mount(source, target, flags=_BIND)
+    if is_read_only:
+        locked = os.statvfs(source).f_flag & _LOCKED_FLAGS
+        try:
+            mount(source, target, flags=_BIND | _REMOUNT | _READ_ONLY | locked)
+        except OSError as error:
+            raise RuntimeError(error) from None  # It is mounted and writable, which must not pass for unreadable.
 
 
 def _mount_points() -> dict[Path, str]:
@@ -48,7 +58,7 @@ class _View:
         """`expected` are the folders that the command is likely to write in, its working folder first."""
         self._mounts, self._expected = _mount_points(), expected
         self._holding_mounts = {parent for path in self._mounts for parent in path.parents}
-        _mount("tmpfs", scratch, "tmpfs", options=f"size={size_bytes}")
+        mount("tmpfs", scratch, "tmpfs", options=f"size={size_bytes}")
         self._scratch, self.root = scratch, scratch / "root"
         self._layers = 0
 
@@ -97,7 +107,7 @@ class _View:
         layers = f"lowerdir=/proc/self/fd/{lower},upperdir={upper.name},workdir={work.name},userxattr"
         try:
             os.chdir(self._scratch)
-            _mount("overlay", self.inside(path), "overlay", options=layers)
+            mount("overlay", self.inside(path), "overlay", options=layers)
         except OSError as error:
             if self._expected[0].is_relative_to(path):
                 raise RuntimeError(f"{path} cannot carry an overlay: {error}") from None
@@ -106,29 +116,24 @@ class _View:
             os.close(lower)
 
     def _show_read_only(self, path: Path) -> None:
-        _mount(path, self.inside(path), flags=_BIND)
-        locked = os.statvfs(path).f_flag & _LOCKED_FLAGS
-        try:
-            _mount(path, self.inside(path), flags=_BIND | _REMOUNT | _READ_ONLY | locked)
-        except OSError as error:
-            raise RuntimeError(error) from None  # It is mounted and writable, which must not pass for unreadable.
+        bind(path, self.inside(path), is_read_only=True)
 
     def add_system_folders(self) -> None:
-        _mount("proc", self.inside("/proc"), "proc")
-        _mount("/sys", self.inside("/sys"), flags=_BIND | _RECURSIVE)
+        mount("proc", self.inside("/proc"), "proc")
+        mount("/sys", self.inside("/sys"), flags=_BIND | _RECURSIVE)
         for name in _DEVICES:
             self.inside(f"/dev/{name}").touch()
-            _mount(f"/dev/{name}", self.inside(f"/dev/{name}"), flags=_BIND)
+            mount(f"/dev/{name}", self.inside(f"/dev/{name}"), flags=_BIND)
         links = {"fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2", "ptmx": "pts/ptmx"}
         for name, destination in links.items():
             self.inside(f"/dev/{name}").symlink_to(destination)
         self.inside("/dev/pts").mkdir()
-        _mount("devpts", self.inside("/dev/pts"), "devpts", options="newinstance,ptmxmode=0666")
+        mount("devpts", self.inside("/dev/pts"), "devpts", options="newinstance,ptmxmode=0666")
         self.show(Path("/dev/shm"))
 
     def share(self, path: Path) -> None:
         self.inside(path).mkdir(parents=True, exist_ok=True)
-        _mount(path, self.inside(path), flags=_BIND)
+        mount(path, self.inside(path), flags=_BIND)
 
 
 def _enter(plan: dict[str, Any]) -> None:

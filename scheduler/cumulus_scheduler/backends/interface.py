@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from cumulus.storage.home import Home
 from cumulus_scheduler.jobs.folder import JobFolder, Part
 from cumulus_scheduler.jobs.job import Job
-from cumulus_scheduler.jobs.reports import JobReport, NodeReport
+from cumulus_scheduler.jobs.reports import JobReport, MemberReport, NodeReport
 from cumulus_scheduler.options import OptionSet
 
 Feature = Literal["several nodes", "services", "daemon"]
@@ -21,6 +21,8 @@ class Backend(ABC):
     supports: ClassVar[frozenset[Feature]] = frozenset()
     options: ClassVar[type[OptionSet]] = OptionSet
     """Its own options for a job, which it finds in `Job.backend_options`."""
+    sees_our_files: ClassVar[bool] = True
+    """Whether jobs find this machine's programs and paths. If not, those are looked for where a job starts."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -31,6 +33,10 @@ class Backend(ABC):
 
     def setup_lines(self, options: Mapping[str, Any]) -> list[str]:
         """The shell lines that run before a job with these options, and so before its rehearsal."""
+        return []
+
+    def members(self) -> list[MemberReport]:
+        """Everybody's use, where several people have one queue of ours."""
         return []
 
     @abstractmethod

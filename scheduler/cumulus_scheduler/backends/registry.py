@@ -9,7 +9,8 @@ from typing import Any
 from cumulus.errors import InputError, suggest
 from cumulus.storage.home import Home
 from cumulus_scheduler.backends.interface import Backend, Feature
-from cumulus_scheduler.backends.local.options import LocalSettings
+from cumulus_scheduler.backends.pool.options import PoolSettings
+from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.backends.slurm.options import SlurmOptions, SlurmSettings
 from cumulus_scheduler.jobs.spec import JobSpec
 from cumulus_scheduler.options import option
@@ -18,6 +19,7 @@ from cumulus_scheduler.options import option
 BACKENDS = {
     "local": "cumulus_scheduler.backends.local.backend:LocalBackend",
     "slurm": "cumulus_scheduler.backends.slurm.backend:SlurmBackend",
+    "pool": "cumulus_scheduler.backends.pool.backend:PoolBackend",
 }
 
 logger = logging.getLogger("cumulus")
@@ -29,8 +31,12 @@ class JobOptions(SlurmOptions, JobSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(SlurmSettings, LocalSettings):
-    backend: str = option("local", f"Where jobs run: {' or '.join(BACKENDS)}.")
+class Settings(SlurmSettings, PoolSettings):
+    backend: str = option("local", f"Where jobs run: {', '.join(BACKENDS)}. A pool's member has the last by default.")
+
+    @classmethod
+    def defaults(cls, home: Home) -> dict[str, Any]:
+        return {"backend": "pool"} if Role(home, "member").is_taken else {}
 
     def check(self) -> None:
         super().check()

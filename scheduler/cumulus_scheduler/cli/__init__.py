@@ -16,6 +16,7 @@ COMMANDS = {
     "cumulus_scheduler.cli.control": ("cancel", "hold", "release", "priority"),
     "cumulus_scheduler.cli.housekeeping": ("runs", "clean"),
     "cumulus_scheduler.cli.cluster": ("nodes", "drain", "undrain", "scheduler"),
+    "cumulus_scheduler.cli.pool": ("pool",),
     "cumulus_scheduler.cli.tracking": ("ui", "sync"),
     "cumulus_scheduler.cli.diagnostics": ("demo", "doctor"),
 }

@@ -42,20 +42,23 @@ def jobs(
     if json:
         print_json([asdict(report) for report in cumulus.list_jobs(ended_since=since)])
         return
-    from rich.console import Console, Group
+    from rich.console import Console, Group, RenderableType
     from rich.live import Live
 
-    from cumulus_scheduler.jobs.views import jobs_view, nodes_view
+    from cumulus_scheduler.jobs.views import jobs_view, members_view, nodes_view
+
+    def everybody() -> list[RenderableType]:
+        return ["", members_view(members)] if (members := cumulus.list_members()) else []
 
     console = Console()
     if not watch:
-        console.print(jobs_view(cumulus.list_jobs(ended_since=since, lost_work=False)))
+        console.print(Group(jobs_view(cumulus.list_jobs(ended_since=since, lost_work=False)), *everybody()))
         return
     with Live(console=console, auto_refresh=False) as screen:
         while True:
             reports = cumulus.list_jobs(ended_since=since, lost_work=False)
             reports.sort(key=lambda job: (job.status != "running", job.status.is_final, -(job.ended_at or 0)))
-            view = Group(nodes_view(cumulus.list_nodes()), "", jobs_view(reports[: console.height]))
+            view = Group(nodes_view(cumulus.list_nodes()), *everybody(), "", jobs_view(reports[: console.height]))
             screen.update(view, refresh=True)
             time.sleep(max(1.0, cumulus.poll_seconds))
 

@@ -15,6 +15,7 @@ from cumulus.units import GIB
 from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.job import Job
 
+SIMULATED_TAGS = {"cumulus.simulated": "ran on the CPU; no VRAM was measured"}
 _ASSIGNED = re.compile(r"\b([A-Z][A-Z0-9_]*=)\S+")
 """A shell line may set a secret."""
 
@@ -42,7 +43,7 @@ def _announce(
     events.params({name: destination.redact_param(name, str(value)) for name, value in params.items()})
     tags = {"cumulus.sizing": job.sizing, **source_tags(str(job.spec.script or destination.redact(command))), **git}
     if job.simulated:
-        tags["cumulus.simulated"] = "ran on the CPU; no VRAM was measured"
+        tags |= SIMULATED_TAGS
     if job.array_id:
         tags["cumulus.array"] = job.array_id
     events.tags(tags)

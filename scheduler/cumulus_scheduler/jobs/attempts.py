@@ -9,6 +9,8 @@ from typing import Literal
 from cumulus.storage.files import read_as, write_record
 from cumulus.storage.locks import ProcessLock
 from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
+from cumulus_scheduler.placement.records import Request, Share
 
 FORMAT_VERSION = 1
 
@@ -90,6 +92,18 @@ class AttemptFiles:
 
     def stop_request(self) -> Exit | None:
         return read_as(Exit, self.path / "stop.json", FORMAT_VERSION)
+
+
+def launch_on(share: Share, request: Request, job: Job, folder: JobFolder, attempt: int) -> Launch:
+    """For a job on one node, whose time limit is for all its attempts together."""
+    limit = job.spec.time_limit_seconds
+    return Launch(
+        attempt=attempt,
+        gpu_ids=list(share.gpu_ids),
+        share_bytes=min(share.vram_bytes, default=None),
+        is_capped=request.vram_bytes in share.vram_bytes,
+        seconds_left=limit and limit - sum(exit.seconds for exit in read_exits(folder, attempt)),
+    )
 
 
 def read_exits(folder: JobFolder, attempts: int) -> list[Exit]:

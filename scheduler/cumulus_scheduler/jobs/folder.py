@@ -13,10 +13,11 @@ from cumulus.tracking.events import EventLog
 from cumulus_scheduler.jobs.job import FORMAT_VERSION, Job
 
 T = TypeVar("T")
-Part = Literal["events", "logs", "artifacts", "work"]
+Part = Literal["events", "logs", "artifacts", "work", "checkpoints"]
 """What grows in a job's folder while it runs."""
 
 PARTS: tuple[Part, ...] = ("events", "logs", "artifacts", "work")
+"""Its results."""
 _ENVIRONMENT_VERSION = 1
 FOLDER_DAMAGE = (CumulusError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
 """These come of one job's folder and do not pass, as a full disk does. They must not hold up the other jobs."""

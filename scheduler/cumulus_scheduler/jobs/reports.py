@@ -71,6 +71,17 @@ class JobReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MemberReport:
+    """One person's use of a pool."""
+
+    name: str
+    running: int = 0
+    waiting: int = 0
+    vram_bytes: int = 0
+    """Reserved by those that run, on all GPUs together."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class GpuReport:
     id: str
     index: int

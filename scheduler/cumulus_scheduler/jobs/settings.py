@@ -42,8 +42,13 @@ class SharedSettings(OptionSet):
                 raise InputError("simulated_gpus", size, "is not a GPU's size", "Give sizes in GiB, such as 24,24.")
 
     @classmethod
+    def defaults(cls, home: Home) -> dict[str, Any]:
+        """Those that depend on what the home holds."""
+        return {}
+
+    @classmethod
     def load(cls: type[S], home: Home) -> S:
-        values = _read_file(home)
+        values = cls.defaults(home) | _read_file(home)
         for item in fields(cls):
             if text := os.environ.get(variable_for(item.name)):
                 values[item.name] = text

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from cumulus.text.console import printable
 from cumulus.units import format_duration, format_size
-from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE, GpuReport, JobReport, NodeReport
+from cumulus_scheduler.jobs.reports import SIMULATED_NOTICE, GpuReport, JobReport, MemberReport, NodeReport
 
 STATUS_STYLES = {
     "pending": "yellow",
@@ -54,6 +54,14 @@ def jobs_view(reports: Sequence[JobReport]) -> Group:
             job.reason,
         )
     return Group(table, *_notice(job.simulated for job in reports))
+
+
+def members_view(members: Sequence[MemberReport]) -> Table:
+    table = plain_table("MEMBER", "RUNNING", "WAITING", "VRAM")
+    for member in members:
+        held = format_size(member.vram_bytes) if member.vram_bytes else "-"
+        add_row(table, member.name, str(member.running), str(member.waiting), held)
+    return table
 
 
 def nodes_view(nodes: Sequence[NodeReport]) -> Group:

@@ -1,7 +1,7 @@
 """What placement is told, and what it answers. Times are seconds on any one clock."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cumulus.units import GIB
 
@@ -54,6 +54,12 @@ class Node:
             and request.cpu_milli <= self.cpu_milli
             and request.ram_bytes <= self.ram_bytes
         )
+
+    def largest_share_bytes(self, request: "Request") -> int:
+        """The most that this job can hope for on each of its GPUs here, given their number and type."""
+        cards = tuple(replace(gpu, memory_bytes=gpu.memory_bytes - gpu.lasting_bytes) for gpu in self.gpus)
+        asks = [replace(request, vram_bytes=card.memory_bytes, minimum_vram_bytes=None) for card in cards]
+        return max((ask.smallest_card_bytes for ask in asks if replace(self, gpus=cards).could_host(ask)), default=0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,22 +48,25 @@ class Submission:
     @classmethod
     def prepare(cls, options: JobOptions, home: Home, settings: SharedSettings, backend: Backend) -> "Submission":
         spec, backend_options = admit(options, backend)
-        runtime, image = choose_runtime(spec.worker_image, settings.container_runtime)
+        is_here, runtime, image = backend.sees_our_files, None, spec.worker_image
+        if is_here:
+            runtime, image = choose_runtime(image, settings.container_runtime)
         spec, bundle = take_along(spec, parse_size("code_size_limit", settings.code_size_limit))
         setup = backend.setup_lines(backend_options)
         beside = (bundle.root / bundle.start / (bundle.script or "command")).parent
+        mounts = [*(spec.data if image else ()), *spec.mounts]
         spec = replace(
             spec,
             after=_unfinished(spec.after, home, backend),
             requirements=read_requirements(spec.requirements, _find_requirements(spec.requirements_file, beside)),
             requirements_file=None,
             worker_image=image,
-            mounts=resolve_mounts([*(spec.data if image else ()), *spec.mounts]),
+            mounts=resolve_mounts(mounts) if is_here else mounts,
             storage=_storage_url(spec.storage or settings.storage),
             model_architecture=_plain(spec.model_architecture),
             training_config=_plain(spec.training_config),
         )
-        if spec.command and not (image or setup or spec.requirements):
+        if spec.command and is_here and not (image or setup or spec.requirements):
             check_program(spec, bundle)
         name = spec.name or CONTROL_CHARACTER.sub("?", name_of(spec))
         job_id, code_digest, now = uuid.uuid4().hex[:8], bundle.digest(), time.time()
@@ -95,7 +98,7 @@ class Submission:
                 estimate=sizings[key].estimate,
                 workload=sizings[key].workload,
                 grace_seconds=settings.grace_seconds,
-                simulated=bool(settings.simulated_gpus and spec.gpu_count),
+                simulated=bool(is_here and settings.simulated_gpus and spec.gpu_count),
                 array_id=job_id if spec.is_array else None,
                 task_index=index,
                 env_names=sorted(task.env),

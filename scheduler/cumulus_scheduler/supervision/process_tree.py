@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import psutil
@@ -58,12 +59,22 @@ def kill_descendants() -> None:
 def kill_strays(folder: JobFolder, attempt: int) -> bool:
     """Kill what a dead supervisor left, known by the variables that it inherited. Returns whether there was any."""
     marks = {"CUMULUS_JOB_FOLDER": str(folder.path), "CUMULUS_ATTEMPT": str(attempt)}
-    strays = []
+    return _kill(marked_processes(lambda variables: marks.items() <= variables.items()))
+
+
+def marked_processes(is_marked: Callable[[Mapping[str, str]], bool]) -> list[psutil.Process]:
+    """Those of this user that have such variables, with their descendants."""
+    found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.uids().real == os.getuid() and marks.items() <= process.environ().items():
-                strays += [process, *process.children(recursive=True)]
-    return _kill(strays)
+            if process.uids().real == os.getuid() and is_marked(process.environ()):
+                found += [process, *process.children(recursive=True)]
+    return found
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    while _kill(processes):
+        time.sleep(0.01)
 
 
 def _kill(processes: list[psutil.Process]) -> bool:

@@ -13,13 +13,14 @@ from functools import partial
 from cumulus.errors import CumulusError
 from cumulus.storage.home import Home
 from cumulus.tracking import outbox
+from cumulus_scheduler.backends.local import changes
 from cumulus_scheduler.backends.local.machine import GpuState, Machine, free_bytes
 from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share, state_of
 from cumulus_scheduler.backends.local.reservations import Compute
 from cumulus_scheduler.backends.local.standby import Standby
 from cumulus_scheduler.jobs import lifecycle
 from cumulus_scheduler.jobs.arrays import write_task
-from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit, Launch, read_exits
+from cumulus_scheduler.jobs.attempts import AttemptFiles, Exit, launch_on, read_exits
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
 from cumulus_scheduler.jobs.history import learn_from
 from cumulus_scheduler.jobs.lifecycle import JobState, Transition
@@ -49,15 +50,8 @@ class Attempts:
             # Publish, then look: of two daemons that race, at least one sees the other. No lock that a user could hog.
             if self._is_overbooked(share, compute, machine.node(machine.gpus(), shared=True)):
                 return False
-            with self._queue.transaction():
-                row = self._queue.row(job_id)
-                if row is None or row["status"] != "pending" or row["held"]:
-                    return True
-                now = time.time()
-                state = lifecycle.started(state_of(row), reason, now)
-                protected_until = now + protection_seconds if state.evictions else 0
-                self._queue.store(job_id, state, share=share, protected_until=protected_until)
-            self._launch(row, state.attempt, share, reason, reservation)
+            if state := changes.start(self._queue, job_id, share, reason, protection_seconds):
+                self._launch(row, state.attempt, share, reason, reservation)
             return True
         finally:
             os.close(reservation)
@@ -102,15 +96,7 @@ class Attempts:
         files = AttemptFiles(folder, attempt)
         try:
             write_task(folder)
-            limit = folder.job().spec.time_limit_seconds
-            launch = Launch(
-                attempt=attempt,
-                gpu_ids=list(share.gpu_ids),
-                share_bytes=min(share.vram_bytes, default=None),
-                is_capped=decode_request(row["request"]).vram_bytes in share.vram_bytes,
-                seconds_left=limit and limit - sum(exit.seconds for exit in read_exits(folder, attempt)),
-            )
-            files.write_launch(launch)
+            files.write_launch(launch_on(share, decode_request(row["request"]), folder.job(), folder, attempt))
             folder.event_log(attempt).status("running", reason)
             self._supervisors[row["job_id"]] = self._standby.assign(row["job_id"], attempt, reservation)
             logger.info("%s attempt %d: %s", row["job_id"], attempt, reason)
@@ -148,7 +134,7 @@ class Attempts:
             exits[-1] = replace(exits[-1], kind="lost", message=f"{exits[-1].message}; {GPU_GONE}")
             AttemptFiles(folder, row["attempt"]).write_exit(exits[-1])
         is_too_small = exits[-1].kind == "oom"
-        return exits, machine.largest_share_bytes(gpus, decode_request(row["request"])) if is_too_small else 0
+        return exits, machine.node(gpus).largest_share_bytes(decode_request(row["request"])) if is_too_small else 0
 
     def _store(self, folder: JobFolder, change: Callable[..., Transition[JobState]], exit_code: int | None) -> None:
         with self._queue.transaction():
@@ -157,14 +143,6 @@ class Attempts:
             transition = change(state_of(row), now=time.time())
             with suppress(*FOLDER_DAMAGE):
                 transition.recorded(folder.event_log(row["attempt"], strict=True))
-            if (state := transition.state).ended_at:
-                self._queue.store(folder.run_id, state, exit_code=exit_code)
-            else:
-                self._queue.store(
-                    folder.run_id,
-                    state,
-                    share=None,
-                    protected_until=transition.pause_seconds and time.time() + transition.pause_seconds,
-                )
+            changes.end_attempt(self._queue, folder.run_id, transition, exit_code)
             outbox.request(self._home, folder)
         logger.info("%s attempt %d: %s", folder.run_id, row["attempt"], transition.events[0][0])

@@ -1,22 +1,21 @@
 """The client's side of the local backend."""
 
-import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from cumulus.errors import CumulusError, InputError, suggest
 from cumulus.storage.home import Home
 from cumulus_scheduler import placement
 from cumulus_scheduler.backends.interface import Backend
+from cumulus_scheduler.backends.local import changes
 from cumulus_scheduler.backends.local.admission import check_jobs, check_variables
 from cumulus_scheduler.backends.local.control import DAEMON_VERSION, DaemonControl
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.local.options import LocalSettings
-from cumulus_scheduler.backends.local.queue import Queue, state_of
+from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.local.stops import record_ending, send_stops
-from cumulus_scheduler.jobs import lifecycle
 from cumulus_scheduler.jobs.arrays import write_task
 from cumulus_scheduler.jobs.folder import JobFolder, Part
 from cumulus_scheduler.jobs.job import Job
@@ -93,8 +92,6 @@ class LocalBackend(Backend):
                     )
                 queue.set_fact("simulated_gpus", current)
                 queue.add(jobs)
-                if jobs[0].spec.after:
-                    queue.set_awaited({**queue.awaited(), jobs[0].array_id or jobs[0].job_id: jobs[0].spec.after})
         self._daemon.wake()
 
     @_even_on_a_full_disk
@@ -111,26 +108,19 @@ class LocalBackend(Backend):
     @_even_on_a_full_disk
     def cancel(self, job_ids: Sequence[str]) -> None:
         with Queue(self._home) as queue:
-            with queue.transaction():
-                for row in _unfinished(queue, job_ids):
-                    transition = lifecycle.cancelled(state_of(row), time.time())
-                    if transition.state.ended_at:
-                        record_ending(self._home, row["job_id"], transition)
-                    queue.store(row["job_id"], transition.state)
+            changes.cancel(queue, job_ids, partial(record_ending, self._home))
             send_stops(self._home, queue)
         self._nudge()
 
     @_even_on_a_full_disk
     def hold(self, job_ids: Sequence[str], held: bool) -> None:
-        with Queue(self._home) as queue, queue.transaction():
-            for row in _unfinished(queue, job_ids):
-                queue.store(row["job_id"], lifecycle.on_hold(state_of(row), held, preemptible=row["preemptible"]))
+        with Queue(self._home) as queue:
+            changes.hold(queue, job_ids, held)
         self._nudge()
 
     def set_priority(self, job_ids: Sequence[str], priority: int) -> None:
-        with Queue(self._home) as queue, queue.transaction():
-            for row in _unfinished(queue, job_ids):
-                queue.update(row["job_id"], priority=priority)
+        with Queue(self._home) as queue:
+            changes.set_priority(queue, job_ids, priority)
         self._nudge()
 
     @_even_on_a_full_disk
@@ -195,7 +185,3 @@ class LocalBackend(Backend):
     def _nudge(self) -> None:
         self._daemon.start()
         self._daemon.wake()
-
-
-def _unfinished(queue: Queue, job_ids: Sequence[str]) -> Iterator[sqlite3.Row]:
-    return (row for job_id in job_ids if (row := queue.row(job_id)) is not None and row["ended_at"] is None)

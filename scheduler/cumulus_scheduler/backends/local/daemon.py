@@ -7,8 +7,8 @@ import select
 import sqlite3
 import sys
 import time
-from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 from cumulus.errors import CumulusError
 from cumulus.process.signals import PreemptionFlag
@@ -16,18 +16,17 @@ from cumulus.storage.files import replacing
 from cumulus.storage.home import Home
 from cumulus.tracking import outbox
 from cumulus.vram.nvml import release_driver
+from cumulus_scheduler.backends.local import changes
 from cumulus_scheduler.backends.local.attempts import GPU_GONE, Attempts
 from cumulus_scheduler.backends.local.control import DAEMON_VERSION, DaemonControl
-from cumulus_scheduler.backends.local.dependencies import follow_up
 from cumulus_scheduler.backends.local.machine import GpuState, Machine
 from cumulus_scheduler.backends.local.options import DAEMON_SETTINGS
-from cumulus_scheduler.backends.local.queue import Queue, state_of
+from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.local.standby import Standby
-from cumulus_scheduler.backends.local.stops import send_stops
+from cumulus_scheduler.backends.local.stops import record_ending, send_stops
 from cumulus_scheduler.backends.local.turns import NEXT_TURN, Turns
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.gateway.control import GatewayControl
-from cumulus_scheduler.jobs import lifecycle
 from cumulus_scheduler.jobs.spare import Spare, is_lack_of_room
 from cumulus_scheduler.placement import Share, Start, Wait, schedule
 
@@ -66,18 +65,18 @@ class Daemon:
         machine = Machine(self._home, self._settings, self._queue.fact("simulated_gpus"))
         gpus = machine.gpus()
         self._attempts.settle(machine, gpus)
-        follow_up(self._home, self._queue)
+        changes.follow_up(self._queue, partial(record_ending, self._home, strict=True))
         closed = self._closed_gpus(machine, gpus)
         running = self._queue.running()
         for job in running:
             causes = [closed[gpu_id] for gpu_id in job.shares[0].gpu_ids if gpu_id in closed]
             if causes and (job.preemptible or GPU_GONE in causes) and not job.stopping:
-                self._evict(job.job_id, f"Evicted: {causes[0]}")
+                changes.evict(self._queue, job.job_id, f"Evicted: {causes[0]}")
 
         waiting, kept_back = self._queue.waiting()
         for waiter in waiting if self._claims else ():
             waiter.claim = self._claims.get(waiter.job_id, ())
-        reasons = dict.fromkeys(kept_back, "Its array has max_concurrent tasks under way.")
+        reasons = dict.fromkeys(kept_back, changes.ARRAY_IS_FULL)
         if not has_room:
             reasons |= dict.fromkeys((job.job_id for job in waiting), _DISK_FULL.format(self._home.root))
             waiting = []
@@ -94,12 +93,12 @@ class Daemon:
             elif isinstance(decision, Start):
                 starts.append((decision.job_id, decision.shares[0], decision.reason))
             else:
-                self._evict(decision.job_id, decision.reason)
+                changes.evict(self._queue, decision.job_id, decision.reason)
                 has_evicted = True
         self._claims = claims
         send_stops(self._home, self._queue)
         won = all(self._attempts.start(*start, machine, self._settings.minimum_run_seconds) for start in starts)
-        self._explain(reasons)
+        self._reasons = changes.explain(self._queue, reasons, self._reasons)
         self._turns.wish(machine, gpus, list(closed), [job for job in waiting if job.job_id in reasons or not won])
         if running:
             # Not for the supervisors to start: they end all their descendants.
@@ -109,22 +108,6 @@ class Daemon:
             return random.uniform(0.02, 0.3)  # Two daemons that both gave way must not meet again.
         # Only so many jobs evict in one pass, and more may be due to.
         return 0 if has_evicted else _BUSY_SECONDS
-
-    def _evict(self, job_id: str, reason: str) -> None:
-        with self._queue.transaction():
-            if (row := self._queue.row(job_id)) is not None:
-                self._queue.store(job_id, lifecycle.stopping(state_of(row), "preempted", reason.rstrip(".")))
-
-    def _explain(self, reasons: dict[str, str]) -> None:
-        changed = defaultdict(list)
-        for job_id, reason in reasons.items():
-            if reason != self._reasons.get(job_id):
-                changed[reason].append(job_id)
-        if changed:
-            with self._queue.transaction():
-                for reason, job_ids in changed.items():
-                    self._queue.explain(reason, job_ids)
-        self._reasons = reasons
 
     def _closed_gpus(self, machine: Machine, gpus: list[GpuState]) -> dict[str, str]:
         """Those where no job may run now, each with the reason."""

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -13,7 +13,7 @@ from cumulus.units import GIB
 from cumulus.vram.nvml import GpuReading, LeftOutGpu, NoDriverError, Survey, survey_gpus
 from cumulus_scheduler.backends.local.options import LocalSettings
 from cumulus_scheduler.backends.local.reservations import Reservation, Reservations, shared_folder
-from cumulus_scheduler.placement import Gpu, Node, Request, Share
+from cumulus_scheduler.placement import Gpu, Node, Share
 from cumulus_scheduler.placement.records import DESKTOP_BYTES
 from cumulus_scheduler.supervision.commands import is_mps_running
 from cumulus_scheduler.supervision.process_tree import descendants
@@ -81,13 +81,6 @@ class Machine:
             sum(each.compute.ram_bytes for each in held),
         )
         return Node(self.name, tuple(offered), self.cpus * 1000, self.ram_bytes, cpu_milli, ram_bytes)
-
-    def largest_share_bytes(self, gpus: Sequence[GpuState], request: Request) -> int:
-        """The most that this job can hope for on each of its GPUs, given their number and type."""
-        node = self.node(gpus)
-        cards = tuple(replace(gpu, memory_bytes=gpu.memory_bytes - gpu.lasting_bytes) for gpu in node.gpus)
-        asks = [replace(request, vram_bytes=card.memory_bytes, minimum_vram_bytes=None) for card in cards]
-        return max((ask.smallest_card_bytes for ask in asks if replace(node, gpus=cards).could_host(ask)), default=0)
 
     def _is_allowed(self, gpu: GpuReading | LeftOutGpu) -> bool:
         allowed = self._settings.allowed_gpus

@@ -96,6 +96,11 @@ class Queue:
             return self._path.stat().st_ino == self._inode
         return False
 
+    @property
+    def changes(self) -> int:
+        """How many rows have been written through this object."""
+        return self._db.total_changes
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """What is read inside stays true until the end."""
@@ -103,7 +108,10 @@ class Queue:
         with self._db:
             yield
 
-    def add(self, jobs: Iterable[Job]) -> None:
+    def add(self, jobs: Sequence[Job]) -> None:
+        """One job, or the tasks of one array."""
+        if jobs[0].spec.after:
+            self.set_awaited({**self.awaited(), jobs[0].array_id or jobs[0].job_id: jobs[0].spec.after})
         self._db.executemany(
             "INSERT INTO jobs (job_id, name, array_id, max_concurrent, priority, preemptible, simulated, request,"
             " submitted_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",

@@ -1,0 +1,51 @@
+"""The process on a member's machine that brings back what jobs write, for MLflow, for as long as any is under way."""
+
+import logging
+import os
+import sys
+import time
+from collections import Counter
+
+from cumulus.storage.home import Home
+from cumulus_scheduler.backends.pool.backend import TRACKED, PoolBackend, courier_lock
+from cumulus_scheduler.backends.pool.condor import CondorError, OutageError
+from cumulus_scheduler.backends.pool.options import PoolSettings
+from cumulus_scheduler.backends.pool.roles import Role
+from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE
+
+_PAUSE_SECONDS = 5.0
+_MOST_FAILURES = 20
+
+logger = logging.getLogger("cumulus")
+
+
+def serve(home: Home) -> None:
+    member, backend = Role(home, "member"), PoolBackend(home, PoolSettings())
+    lock, failures = courier_lock(member), Counter[str]()
+    if not lock.acquire(timeout=1):
+        return
+    while member.is_taken:
+        time.sleep(_PAUSE_SECONDS)
+        due = [job for job in backend.reports() if backend.is_under_way(job) and failures[job.job_id] < _MOST_FAILURES]
+        try:
+            for report in due:
+                try:
+                    if report.status != "pending":
+                        backend.bring(report, TRACKED)
+                    failures[report.job_id] = 0
+                except OutageError:
+                    raise
+                except (OSError, *FOLDER_DAMAGE) as error:
+                    failures[report.job_id] += 1
+                    logger.warning("Could not fetch %s: %s", report.job_id, error)
+            backend.learn()
+        except CondorError:
+            continue  # The machine has slept, or left the network.
+        if not due:
+            return
+
+
+if __name__ == "__main__":
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
+    os.nice(10)
+    serve(Home.locate())

@@ -1,0 +1,1 @@
+"""What runs beside HTCondor on the machine that keeps the queue."""

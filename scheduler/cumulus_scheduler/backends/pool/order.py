@@ -1,0 +1,43 @@
+"""What travels of a submission, beside its code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cumulus.tracking.destination import Destination
+from cumulus.tracking.mlflow_store import is_served
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.job import Job
+
+ASSIGNMENT = "assignment"
+"""The file in which a worker gets one job's order, with the terms of its attempt."""
+TOLD_TO_LEAVE = "was told to leave its worker"
+"""All that a worker knows of an eviction. The head puts the cause in its place."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """One job, or the tasks of one array."""
+
+    jobs: list[dict[str, Any]]
+    environment: dict[str, str] = field(repr=False)
+    """Only the variables that were given with `env`."""
+    destination: dict[str, Any] = field(repr=False)
+    """Without MLflow's credentials, since it is the submitter's machine that ships the run."""
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job], first: JobFolder) -> "Order":
+        environment, destination = first.environment(), Destination.load(first)
+        assert destination is not None
+        uri = destination.uri if is_served(destination.uri or "") else None
+        return cls(
+            jobs=[job.to_record()[0] for job in jobs],
+            environment={name: environment[name] for name in jobs[0].env_names},
+            destination=vars(replace(destination, uri=uri, access={})),
+        )
+
+    def job(self, index: int = 0) -> Job:
+        return Job.from_record(**self.jobs[index])
+
+    def task(self, index: int) -> "Order":
+        return replace(self, jobs=[self.jobs[index]])

@@ -1,0 +1,1 @@
+"""What runs beside HTCondor on a machine that lends its GPUs."""

@@ -1,0 +1,19 @@
+"""Looking for what the pool's jobs should not be able to read."""
+
+from contextlib import suppress
+from pathlib import Path
+
+_FILES = (".aws/credentials", ".kube/config", ".netrc", ".git-credentials", ".cache/huggingface/token")
+_HEAD_BYTES = 200
+
+
+def private_keys(account: Path) -> list[Path]:
+    """In the usual places of that home folder."""
+    found = [path for name in _FILES if (path := account / name).is_file()]
+    found += account.glob(".gnupg/private-keys-v1.d/*")
+    for path in (*account.glob(".ssh/**/*"), *account.glob("*.pem"), *account.glob("*.key")):
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as stream:
+                    found += [path] * (b"PRIVATE KEY" in stream.read(_HEAD_BYTES))
+    return sorted(found)

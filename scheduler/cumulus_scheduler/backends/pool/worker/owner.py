@@ -1,0 +1,60 @@
+"""Whether a worker's owner wants the machine."""
+
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from cumulus_scheduler.backends.local.machine import GpuState, Machine
+from cumulus_scheduler.backends.pool.options import PoolSettings
+from cumulus_scheduler.backends.pool.roles import Role
+from cumulus_scheduler.backends.pool.worker.site import pause_mark
+
+_AT_THE_DESKTOP = {"Class=user", "Active=yes", "Remote=no", "IdleHint=no", "LockedHint=no"}
+_GRAPHICAL = {"Type=x11", "Type=wayland"}
+
+
+class Owner:
+    def __init__(self, worker: Role) -> None:
+        self._worker = worker
+        self._seen: tuple[float, str] | None = None
+
+    def objection(self, settings: PoolSettings, machine: Machine, gpus: Sequence[GpuState]) -> str | None:
+        """To follow the machine's name."""
+        now, idle_seconds = time.time(), settings.owner_idle_seconds
+        minds_keyboard = not machine.simulated_gpus if settings.pool_keyboard is None else settings.pool_keyboard
+        if any(gpu.has_outsider for gpu in gpus) or machine.has_neighbours:
+            self._seen = now, "is in use by its owner, on the GPU"
+        elif minds_keyboard and (now - _last_key() <= idle_seconds or _is_at_the_desktop()):
+            self._seen = (
+                _last_key() if now - _last_key() <= idle_seconds else now,
+                "is in use by its owner, at the keyboard",
+            )
+        if pause_mark(self._worker).exists():
+            return "is paused by its owner"
+        if not settings.lends_at(datetime.now()):
+            return "is outside its hours"
+        return self._seen[1] if self._seen and now - self._seen[0] <= idle_seconds else None
+
+
+def _last_key() -> float:
+    """The kernel notes when a terminal was last read from. Its creation counts too, as a login should."""
+    times = [0.0]
+    for terminal in (*Path("/dev/pts").glob("[0-9]*"), *Path("/dev").glob("tty[1-9]*")):
+        with suppress(OSError):
+            times.append(terminal.stat().st_atime)
+    return max(times)
+
+
+def _is_at_the_desktop() -> bool:
+    """A desktop reads its keyboard itself, and tells systemd when it has been left alone or locked."""
+    if not (sessions := [path.name for path in Path("/run/systemd/sessions").glob("*") if not path.suffix]):
+        return False
+    try:
+        answer = subprocess.run(["loginctl", "show-session", *sessions], capture_output=True, text=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return True  # Somebody is logged in, and may be there.
+    facts = (set(session.splitlines()) for session in answer.stdout.split("\n\n"))
+    return any(session >= _AT_THE_DESKTOP and session & _GRAPHICAL for session in facts)

@@ -1,0 +1,97 @@
+"""Watching a worker's GPUs and its owner. HTCondor reads what this prints, and evicts the jobs when it says so."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from cumulus.errors import CumulusError
+from cumulus.storage.home import Home
+from cumulus.units import MIB
+from cumulus_scheduler.backends.local.machine import GpuState
+from cumulus_scheduler.backends.pool.offer import Offer
+from cumulus_scheduler.backends.pool.roles import Role
+from cumulus_scheduler.backends.pool.worker.owner import Owner
+from cumulus_scheduler.backends.pool.worker.site import leaving_mark, machine_of
+from cumulus_scheduler.backends.registry import Settings
+from cumulus_scheduler.environments.images import NoRuntimeError, find_runtime
+from cumulus_scheduler.jobs.attempts import AttemptFiles
+from cumulus_scheduler.jobs.folder import JobFolder
+from cumulus_scheduler.jobs.reports import GpuReport
+from cumulus_scheduler.supervision.process_tree import kill_all, marked_processes
+
+_LOOK_SECONDS = 0.5
+_FRESH_SECONDS = 60
+"""If this process hangs for longer, as on a broken driver, HTCondor takes the machine to be closed."""
+_STEP_BYTES = 256 * MIB
+
+
+def watch(worker: Role) -> None:
+    settings, owner, said, had_jobs = Settings.load(worker.home), Owner(worker), None, True
+    runs_images = not worker.terms().is_confined and _has_runtime(settings)
+    while True:
+        problem = None
+        try:
+            settings = Settings.load(worker.home)
+        except CumulusError as error:  # The owner may have been about to limit the GPUs or the hours.
+            problem = f"has a mistake in its settings: {str(error).rstrip('.')}"
+        machine = machine_of(worker, settings)
+        gpus = machine.gpus()
+        has_jobs = any(reservation.is_ours for reservation in machine.reservations.read())
+        if had_jobs and not has_jobs:
+            _kill_strays(worker)
+        had_jobs = has_jobs
+        offer = Offer(
+            cpus=machine.cpus,
+            ram_bytes=machine.ram_bytes,
+            gpus=list(map(_report, gpus)),
+            simulated=bool(machine.simulated_gpus),
+            left_out=[*map(str, machine.left_out), *filter(None, [machine.driver_problem])],
+            runs_images=runs_images,
+            closed=problem or owner.objection(settings, machine, gpus),
+        )
+        if leaving_mark(worker).exists():
+            offer = replace(
+                offer,
+                closed="is leaving the pool",
+                has_left=bool(leaving_mark(worker).read_text()) and not any((worker.path / "execute").iterdir()),
+            )
+        if said != (said := (offer, int(time.time()) // 20 * 20 + _FRESH_SECONDS)):
+            lines = [f"CumulusIsOpen = {not offer.closed}", f"CumulusFreshUntil = {said[1]}"]
+            print(*lines, f'CumulusOffer = "{offer.encode()}"', "- update:true", sep="\n", flush=True)
+        time.sleep(_LOOK_SECONDS)
+
+
+def _kill_strays(worker: Role) -> None:
+    """What has outlived its supervisor would pass for the owner's, and keep the machine closed for good."""
+
+    def is_stray(variables: Mapping[str, str]) -> bool:
+        folder = JobFolder(Path(variables.get("CUMULUS_JOB_FOLDER", "")))
+        is_guest = folder.path.is_relative_to(worker.path)
+        return is_guest and not AttemptFiles(folder, int(variables["CUMULUS_ATTEMPT"])).lock.is_held()
+
+    kill_all(marked_processes(is_stray))
+
+
+def _has_runtime(settings: Settings) -> bool:
+    with suppress(NoRuntimeError):
+        return bool(find_runtime(settings.container_runtime))
+    return False
+
+
+def _report(gpu: GpuState) -> GpuReport:
+    """In steps, so that the head is not told of every flicker."""
+    return GpuReport(
+        id=gpu.id,
+        index=gpu.index,
+        model=gpu.model,
+        memory_bytes=gpu.memory_bytes,
+        foreign_bytes=min(gpu.memory_bytes, -(-gpu.foreign_bytes // (_STEP_BYTES // 4)) * (_STEP_BYTES // 4)),
+        used_bytes=gpu.used_bytes and gpu.used_bytes // _STEP_BYTES * _STEP_BYTES,
+        is_exclusive=gpu.is_exclusive,
+    )
+
+
+if __name__ == "__main__":
+    watch(Role(Home.locate(), "worker"))
