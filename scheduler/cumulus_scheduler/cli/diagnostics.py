@@ -11,7 +11,7 @@ app = typer.Typer()
 
 @app.command()
 def demo(json: JsonFlag = False) -> None:
-    """Run the whole loop in about a minute: predict, place, evict, resume, measure and track."""
+    """Run the whole loop in a minute or two: size, place, evict, resume, measure and track."""
     from cumulus_scheduler.demo.story import run_demo
 
     summary = run_demo(quiet=json)
