@@ -186,6 +186,20 @@ def login(site, home, tmp_path, monkeypatch):
         site.clear()
 
 
+@pytest.fixture(scope="session")
+def small_pool(tmp_path_factory):
+    from small_pool import SmallPool
+
+    with SmallPool.started(tmp_path_factory.mktemp("pool")) as pool:
+        yield pool
+
+
+@pytest.fixture
+def member(small_pool, home, tmp_path):
+    with small_pool.member(home, tmp_path / "project") as user:
+        yield user
+
+
 @pytest.fixture
 def login_with_accounting(home, tmp_path, monkeypatch):
     from login_node import logged_in

@@ -65,10 +65,10 @@ def join(
     """Submit to a pool from this home, or with a worker's invitation, lend this machine's GPUs to it."""
     from cumulus_scheduler.backends.pool import membership
 
-    home, _ = Home.locate(), _settings()
+    home, settings = Home.locate(), _settings()
     given = Invitation.parse(sys.stdin.read() if invitation == "-" else invitation)
     if given.kind == "worker":
-        membership.join_as_worker(home, given, confine=confine, allow_keys=allow_keys)
+        membership.join_as_worker(home, given, settings, confine=confine, allow_keys=allow_keys)
         limit = "confined to their own folders" if confine else "and can read and change all that it can"
         print(f"This machine is the worker {given.name}. The pool's jobs run as this account, {limit}.")
         print("`cumulus pool pause` takes it back, and `cumulus pool autostart` has it return after a reboot.")

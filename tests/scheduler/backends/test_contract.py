@@ -15,7 +15,7 @@ from cumulus_scheduler.jobs.lifecycle import CANCELLED_BY_OWNER, HELD_REASON
 from cumulus_scheduler.jobs.timeline import read_timeline
 from elsewhere import far_home
 
-USERS = {"local": "cluster", "slurm": "login", "elsewhere": "far_user"}
+USERS = {"local": "cluster", "slurm": "login", "pool": "member", "elsewhere": "far_user"}
 
 COUNTS = """
     import os, pathlib, sys, time
@@ -39,7 +39,7 @@ def far_user(cluster, tmp_path, monkeypatch):
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.xdist_group(name)] * (name == "slurm")) for name in USERS]
+    params=[pytest.param(name, marks=[pytest.mark.xdist_group(name)] * (name in ("slurm", "pool"))) for name in USERS]
 )
 def user(request):
     return request.getfixturevalue(USERS[request.param])

@@ -6,7 +6,6 @@ import multiprocessing
 import re
 import shutil
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from cumulus_scheduler.backends.pool.line import Line
 from cumulus_scheduler.backends.pool.offer import SILENT_SECONDS, Offer, decode_offer
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.roles import Invitation, Kind, Role, Terms, identity, machine_environment
+from cumulus_scheduler.backends.pool.worker.berths import berth_for, clear_abandoned
 from cumulus_scheduler.backends.pool.worker.keys import private_keys
 from cumulus_scheduler.backends.pool.worker.site import leaving_mark, shut_in
 
@@ -77,7 +77,9 @@ def join_as_member(home: Home, invitation: Invitation) -> None:
         raise
 
 
-def join_as_worker(home: Home, invitation: Invitation, *, confine: bool, allow_keys: bool) -> None:
+def join_as_worker(
+    home: Home, invitation: Invitation, settings: PoolSettings, *, confine: bool, allow_keys: bool
+) -> None:
     worker = Role(home, "worker")
     check_path(worker)
     condor.program("condor_master")
@@ -103,7 +105,7 @@ def join_as_worker(home: Home, invitation: Invitation, *, confine: bool, allow_k
                 "worker", invitation.name, "is in the pool already", "Each machine needs its own invitation."
             )
         if confine:
-            _check_confinement(worker)
+            _check_confinement(worker, settings)
         start(worker)
     except BaseException:
         Daemons(worker).stop()
@@ -121,6 +123,8 @@ def stop(role: Role, settings: PoolSettings, *, for_good: bool = False) -> None:
             while daemons.master() and time.monotonic() < deadline and not _has_left(role, for_good):
                 time.sleep(0.2)
     daemons.stop()
+    if role.kind == "worker":
+        clear_abandoned(settings.job_parent)
 
 
 def revoke(head: Role, name: str, kind: Kind) -> None:
@@ -213,9 +217,9 @@ def _await(condition: Callable[[], bool], daemons: Daemons, problem: str) -> Non
     raise daemons.failure(problem + last)
 
 
-def _check_confinement(worker: Role) -> None:
-    with tempfile.TemporaryDirectory(dir=worker.path) as scratch:
-        (folder := Path(scratch, "job")).mkdir()
+def _check_confinement(worker: Role, settings: PoolSettings) -> None:
+    with berth_for(settings.job_parent, "trial") as berth:
+        (folder := berth / "job").mkdir()
         trial = multiprocessing.get_context("fork").Process(target=shut_in, args=[worker, folder])
         trial.start()
         trial.join()

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime, time
+from pathlib import Path
 
 from cumulus.errors import InputError
 from cumulus_scheduler.backends.local.options import LocalSettings
@@ -19,7 +20,12 @@ class PoolSettings(LocalSettings):
     pool_keyboard: bool | None = option(
         None, "Whether typing on a worker ends its jobs; by default yes, unless its GPUs are simulated."
     )
+    pool_folder: str = option("/var/tmp", "Where a worker's jobs run. Give every worker the same.", pattern="^/")
     pool_lost_seconds: float = option(120.0, "Seconds of silence after which the head gives a worker up.", ge=5)
+
+    @property
+    def job_parent(self) -> Path:
+        return Path(self.pool_folder)
 
     def check(self) -> None:
         super().check()

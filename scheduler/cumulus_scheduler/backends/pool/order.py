@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from cumulus.tracking.destination import Destination
 from cumulus.tracking.mlflow_store import is_served
+from cumulus_scheduler.backends.pool.packs import read_compressed
 from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.job import Job
 
@@ -41,3 +43,7 @@ class Order:
 
     def task(self, index: int) -> "Order":
         return replace(self, jobs=[self.jobs[index]])
+
+
+def assigned_job(assignment: Path) -> str:
+    return Order(**read_compressed(assignment)["order"]).job().job_id

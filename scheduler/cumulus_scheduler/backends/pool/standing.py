@@ -1,5 +1,6 @@
 """How a home's part in a pool is going, for `cumulus pool status` and `cumulus doctor`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cumulus.errors import CumulusError
@@ -7,6 +8,7 @@ from cumulus.storage.locks import ProcessLock
 from cumulus_scheduler.backends.pool.daemons import Daemons
 from cumulus_scheduler.backends.pool.line import Line
 from cumulus_scheduler.backends.pool.membership import listed_offer
+from cumulus_scheduler.backends.pool.order import ASSIGNMENT, assigned_job
 from cumulus_scheduler.backends.pool.roles import Role
 
 
@@ -38,6 +40,13 @@ def _detail(role: Role) -> str:
         return "running"
     if (offer := listed_offer(role)) is None:
         raise daemons.failure("The head has not heard from it lately.")
-    jobs = sorted(record.parent.name for record in role.path.glob("execute/*/*/job.json"))
-    state = offer.closed.removeprefix("is ") if offer.closed else f"lending {len(offer.gpus)} GPUs"
+    jobs = []
+    for assignment in role.path.glob(f"execute/*/{ASSIGNMENT}"):
+        with suppress(KeyError, CumulusError):  # It is just arriving or leaving.
+            jobs.append(assigned_job(assignment))
+    state = (
+        offer.closed.removeprefix("is ")
+        if offer.closed
+        else f"lending {len(offer.gpus)} GPU{'s' * (len(offer.gpus) != 1)}"
+    )
     return f"{state}, with {', '.join(jobs) or 'no jobs'}"

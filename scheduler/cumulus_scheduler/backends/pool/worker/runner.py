@@ -19,8 +19,9 @@ from cumulus.tracking.destination import Destination
 from cumulus_scheduler.backends.local.reservations import Compute, sign
 from cumulus_scheduler.backends.pool import packs
 from cumulus_scheduler.backends.pool.condor import Head, write_secret
-from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE, Order
+from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE, Order, assigned_job
 from cumulus_scheduler.backends.pool.roles import Role
+from cumulus_scheduler.backends.pool.worker.berths import berth_for, usual_berth
 from cumulus_scheduler.backends.pool.worker.sender import Sender
 from cumulus_scheduler.backends.pool.worker.site import guests_home, machine_of, shut_in
 from cumulus_scheduler.backends.registry import Settings
@@ -34,12 +35,11 @@ from cumulus_scheduler.supervision.supervisor import Supervisor
 
 
 class Runner:
-    def __init__(self, worker: Role, scratch: Path, condor_id: int) -> None:
-        self._worker, self._scratch, self._settings = worker, scratch, Settings.load(worker.home)
+    def __init__(self, worker: Role, settings: Settings, scratch: Path, folder: JobFolder, condor_id: int) -> None:
+        self._worker, self._settings, self._folder = worker, settings, folder
         self._assignment = assignment = packs.read_compressed(scratch / ASSIGNMENT)
         self._order, self._launch = Order(**assignment["order"]), Launch(**assignment["launch"])
-        self._folder = JobFolder(scratch / self._order.jobs[0]["job_id"])
-        self._files, self._shelf = AttemptFiles(self._folder, self._launch.attempt), packs.Shelf(scratch)
+        self._files, self._shelf = AttemptFiles(folder, self._launch.attempt), packs.Shelf(scratch)
         self._indexes = {part: self._shelf.index(part) for part in packs.PARTS}
         write_secret(scratch / "tokens" / "token", f"{assignment['token']}\n".encode())
         head = Head(assignment["host"], assignment["port"], scratch / "tokens")
@@ -91,8 +91,14 @@ class Runner:
         given = self._order.environment | swept_variables(job.sweep_point)
         self._folder.save(job, {**own, **given, "CUMULUS_HOME": str(guests.root)})
         Destination(**self._order.destination).save_once(self._folder)
+        events, usual = (
+            self._folder.event_log(self._launch.attempt, "worker"),
+            usual_berth(settings.job_parent, job.job_id),
+        )
         if job.simulated:
-            self._folder.event_log(self._launch.attempt, writer="worker").tags(SIMULATED_TAGS)
+            events.tags(SIMULATED_TAGS)
+        if self._folder.path.parent != usual:
+            events.note(f"{usual} is taken, so paths that the script has saved may not hold in this attempt")
 
     def _start_supervisor(self) -> multiprocessing.process.BaseProcess:
         shares = dict(zip(self._launch.gpu_ids, self._assignment["vram_bytes"], strict=True))
@@ -113,6 +119,12 @@ class Runner:
         Supervisor(self._folder, self._launch).run()
 
 
+def main(worker: Role, scratch: Path, condor_id: int) -> None:
+    settings, job_id = Settings.load(worker.home), assigned_job(scratch / ASSIGNMENT)
+    with berth_for(settings.job_parent, job_id) as berth:
+        Runner(worker, settings, scratch, JobFolder(berth / job_id), condor_id).run()
+
+
 if __name__ == "__main__":
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
-    Runner(Role(Home.locate(), "worker"), Path.cwd(), int(sys.argv[-1])).run()
+    main(Role(Home.locate(), "worker"), Path.cwd(), int(sys.argv[-1]))

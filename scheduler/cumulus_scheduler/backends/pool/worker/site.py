@@ -30,9 +30,11 @@ def leaving_mark(worker: Role) -> Path:
 
 
 def shut_in(worker: Role, job_folder: Path) -> None:
-    """Confine this process to that folder and the guests' home. Its /tmp lies beside the folder."""
+    """Confine this process to that folder and the guests' home. Its /tmp lies beside the folder, in its berth."""
     from cumulus_scheduler.backends.pool.worker.confinement import confine
 
     (temporary := job_folder.with_name("tmp")).mkdir(exist_ok=True)
     account = [Path.home(), Path(pwd.getpwuid(os.getuid()).pw_dir)]
-    confine([*account, worker.home.root], [job_folder, guests_home(worker).create().root], temporary)
+    confine(
+        [*account, worker.home.root, job_folder.parents[1]], [job_folder, guests_home(worker).create().root], temporary
+    )

@@ -1,7 +1,7 @@
 """Watching a worker's GPUs and its owner. HTCondor reads what this prints, and evicts the jobs when it says so."""
 
+import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,24 +12,23 @@ from cumulus.units import MIB
 from cumulus_scheduler.backends.local.machine import GpuState
 from cumulus_scheduler.backends.pool.offer import Offer
 from cumulus_scheduler.backends.pool.roles import Role
+from cumulus_scheduler.backends.pool.worker.berths import clear_abandoned
 from cumulus_scheduler.backends.pool.worker.owner import Owner
 from cumulus_scheduler.backends.pool.worker.site import leaving_mark, machine_of
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.environments.images import NoRuntimeError, find_runtime
-from cumulus_scheduler.jobs.attempts import AttemptFiles
-from cumulus_scheduler.jobs.folder import JobFolder
 from cumulus_scheduler.jobs.reports import GpuReport
-from cumulus_scheduler.supervision.process_tree import kill_all, marked_processes
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS, _TIDY_SECONDS = 0.5, 3.0
 _FRESH_SECONDS = 60
 """If this process hangs for longer, as on a broken driver, HTCondor takes the machine to be closed."""
 _STEP_BYTES = 256 * MIB
 
 
 def watch(worker: Role) -> None:
-    settings, owner, said, had_jobs = Settings.load(worker.home), Owner(worker), None, True
+    settings, owner, said = Settings.load(worker.home), Owner(worker), None
     runs_images = not worker.terms().is_confined and _has_runtime(settings)
+    threading.Thread(target=_tidy, args=[settings.job_parent], daemon=True).start()
     while True:
         problem = None
         try:
@@ -38,10 +37,6 @@ def watch(worker: Role) -> None:
             problem = f"has a mistake in its settings: {str(error).rstrip('.')}"
         machine = machine_of(worker, settings)
         gpus = machine.gpus()
-        has_jobs = any(reservation.is_ours for reservation in machine.reservations.read())
-        if had_jobs and not has_jobs:
-            _kill_strays(worker)
-        had_jobs = has_jobs
         offer = Offer(
             cpus=machine.cpus,
             ram_bytes=machine.ram_bytes,
@@ -63,15 +58,11 @@ def watch(worker: Role) -> None:
         time.sleep(_LOOK_SECONDS)
 
 
-def _kill_strays(worker: Role) -> None:
-    """What has outlived its supervisor would pass for the owner's, and keep the machine closed for good."""
-
-    def is_stray(variables: Mapping[str, str]) -> bool:
-        folder = JobFolder(Path(variables.get("CUMULUS_JOB_FOLDER", "")))
-        is_guest = folder.path.is_relative_to(worker.path)
-        return is_guest and not AttemptFiles(folder, int(variables["CUMULUS_ATTEMPT"])).lock.is_held()
-
-    kill_all(marked_processes(is_stray))
+def _tidy(parent: Path) -> None:
+    """Apart, since deleting a large folder must not put off noticing the owner."""
+    while True:
+        clear_abandoned(parent)
+        time.sleep(_TIDY_SECONDS)
 
 
 def _has_runtime(settings: Settings) -> bool:
