@@ -10,7 +10,7 @@ export AWS_EC2_METADATA_DISABLED := true
 # The tests start thousands of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-cuda test-oldest-lightning test-oldest-transformers lint gpu-check constraints
+.PHONY: install demo test test-system test-cuda test-oldest-lightning test-oldest-transformers lint gpu-check constraints
 
 install: .venv/installed
 
@@ -35,7 +35,11 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m 'not cuda and not cuda_build'
+	$(PYTEST) -m 'not cuda and not cuda_build and not system'
+
+# Needs Slurm, HTCondor, container runtimes and Chromium, which .ci/run installs. Each cluster gets a worker of its own.
+test-system: install
+	$(PYTEST) -m system
 
 # PyTorch's CUDA build, which takes 7 GB. Cumulus is taken out again, since a rehearsed command must do without it.
 .venv-cuda/installed: pyproject.toml constraints.txt constraints-cuda.txt

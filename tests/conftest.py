@@ -1,5 +1,6 @@
 import ctypes
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -17,6 +18,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT), str(ROOT / "predictor"), str(ROOT / "scheduler"), os.environ.get("PYTHONPATH")])
 )
+
+SYSTEM_FIXTURES = {"site", "login", "login_with_accounting", "small_pool", "image_root", "image", "page"}
+
+
+def pytest_itemcollected(item):
+    # A parameter called `fixture` names one that the test asks for as it runs.
+    named = item.callspec.params.get("fixture") if hasattr(item, "callspec") else None
+    if SYSTEM_FIXTURES.intersection([*item.fixturenames, named]):
+        item.add_marker("system")
 
 
 def pytest_runtest_setup(item):
@@ -167,6 +177,21 @@ def image_root(tmp_path_factory):
     from image_root import build_root
 
     return build_root(tmp_path_factory.mktemp("root"))
+
+
+@pytest.fixture
+def page():
+    """A tab in a browser that reaches only loopback."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium: apt-get install chromium")
+    loopback_only = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=chromium, args=loopback_only).new_page()
+        tab.set_default_timeout(120_000)
+        tab.route("**/assistant/**", lambda route: route.abort())  # MLflow would look for language models to chat with.
+        yield tab
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from cumulus.storage.home import Home
 from mlflow_runs import prepare_database, runs
@@ -137,26 +136,20 @@ def test_the_demo_evicts_and_resumes_its_lightning_job_and_claims_no_measurement
     assert digits.data.metrics["val_accuracy"] > 0.9
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium: apt-get install chromium")
-def test_a_browser_shows_the_runs_with_their_story_memory_curves_and_logs(runs_page):
+def test_a_browser_shows_the_runs_with_their_story_memory_curves_and_logs(runs_page, page):
     expect.set_options(timeout=120_000)
-    loopback_only = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=loopback_only)
-        page = browser.new_page(viewport={"width": 1600, "height": 1400})
-        page.set_default_timeout(120_000)
-        page.route("**/assistant/**", lambda route: route.abort())  # It would look for language models to chat with.
-        page.goto(runs_page)
+    page.set_viewport_size({"width": 1600, "height": 1400})
+    page.goto(runs_page)
 
-        expect(page.get_by_role("link", name="urgent")).to_be_visible()
-        page.get_by_role("link", name="digits", exact=True).click()
-        for text in ("Finished", "preempted  Evicted at priority 3", "resumed at epoch"):
-            expect(page.get_by_text(text).first).to_be_visible()
-        expect(page.get_by_text(re.compile(r"predicted +[\d.]+ GiB.*\s+measured +- +- +-"))).to_be_visible()
-        expect(page.get_by_text("cumulus.attempts: 2")).to_be_in_viewport()
-        page.get_by_role("tab", name="Model metrics").click()
-        expect(page.get_by_role("heading", name="val_accuracy")).to_be_visible()
-        page.get_by_role("tab", name="Artifacts").click()
-        page.get_by_text("logs", exact=True).first.click()
-        page.get_by_text("rank-0.log").first.click()
-        expect(page.get_by_text("Validation accuracy").first).to_be_visible()
+    expect(page.get_by_role("link", name="urgent")).to_be_visible()
+    page.get_by_role("link", name="digits", exact=True).click()
+    for text in ("Finished", "preempted  Evicted at priority 3", "resumed at epoch"):
+        expect(page.get_by_text(text).first).to_be_visible()
+    expect(page.get_by_text(re.compile(r"predicted +[\d.]+ GiB.*\s+measured +- +- +-"))).to_be_visible()
+    expect(page.get_by_text("cumulus.attempts: 2")).to_be_in_viewport()
+    page.get_by_role("tab", name="Model metrics").click()
+    expect(page.get_by_role("heading", name="val_accuracy")).to_be_visible()
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_text("logs", exact=True).first.click()
+    page.get_by_text("rank-0.log").first.click()
+    expect(page.get_by_text("Validation accuracy").first).to_be_visible()

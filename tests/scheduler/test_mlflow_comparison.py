@@ -1,13 +1,11 @@
 """Jobs as they are compared in MLflow."""
 
 import re
-import shutil
 import socket
 import urllib.request
 from contextlib import ExitStack, suppress
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from cumulus.tracking.backlog import ship_all
 from mlflow_runs import commit_all, curve, family, prepare_database, runs
@@ -136,8 +134,7 @@ def test_the_tasks_of_an_array_are_children_of_the_given_run(cluster):
     assert [child.info.run_name for child in children] == [f"train {job_id}_0", f"train {job_id}_1"]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium: apt-get install chromium")
-def test_the_bare_address_of_the_ui_opens_on_the_training_runs(cluster):
+def test_the_bare_address_of_the_ui_opens_on_the_training_runs(cluster, page):
     job_id = cluster.run("pass")
     ship_jobs(cluster)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -147,14 +144,10 @@ def test_the_bare_address_of_the_ui_opens_on_the_training_runs(cluster):
         with suppress(OSError):
             return urllib.request.urlopen(f"{address}/health").read()
 
-    loopback_only = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with cluster.start_command("ui", "--port", port), ExitStack() as stack:
         stack.callback(cluster.kill_everything)
         until(answers, "MLflow's UI", timeout=200)
-        chromium = stack.enter_context(sync_playwright()).chromium
-        page = chromium.launch(executable_path=shutil.which("chromium"), args=loopback_only).new_page()
-        page.route("**/assistant/**", lambda route: route.abort())  # It would look for language models to chat with.
-        page.goto(address, timeout=120_000)
+        page.goto(address)
 
         expect(page.get_by_role("link", name=f"train {job_id}")).to_be_visible(timeout=120_000)
         expect(page).to_have_url(re.compile(r"/runs\?.*workflowType=machine_learning"))

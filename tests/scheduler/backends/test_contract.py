@@ -38,9 +38,11 @@ def far_user(cluster, tmp_path, monkeypatch):
     far.close()
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.xdist_group(name)] * (name in ("slurm", "pool"))) for name in USERS]
-)
+def marks(backend):
+    return [pytest.mark.system, pytest.mark.xdist_group(backend)] if backend in ("slurm", "pool") else []
+
+
+@pytest.fixture(params=[pytest.param(name, marks=marks(name)) for name in USERS])
 def user(request):
     return request.getfixturevalue(USERS[request.param])
 

@@ -275,6 +275,7 @@ def test_an_engine_is_told_the_uuid_of_slurms_gpu_or_nothing_runs(cluster, drive
         wrapped(cluster, image, ["0"])
 
 
+@pytest.mark.system
 def test_with_no_working_runtime_the_job_is_refused_at_submit(cluster, tmp_path, monkeypatch):
     need("docker")
     (tmp_path / "bin").mkdir()
