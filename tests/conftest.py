@@ -19,7 +19,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT), str(ROOT / "predictor"), str(ROOT / "scheduler"), os.environ.get("PYTHONPATH")])
 )
 
-SYSTEM_FIXTURES = {"site", "login", "login_with_accounting", "small_pool", "image_root", "image", "page"}
+SYSTEM_FIXTURES = {"site", "login", "login_with_accounting", "small_pool", "image_root", "image", "tab"}
 
 
 def pytest_itemcollected(item):
@@ -180,18 +180,18 @@ def image_root(tmp_path_factory):
 
 
 @pytest.fixture
-def page():
-    """A tab in a browser that reaches only loopback."""
+def tab():
+    """In a browser that reaches only loopback."""
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium: apt-get install chromium")
     loopback_only = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=chromium, args=loopback_only).new_page()
-        tab.set_default_timeout(120_000)
-        tab.route("**/assistant/**", lambda route: route.abort())  # MLflow would look for language models to chat with.
-        yield tab
+        page = playwright.chromium.launch(executable_path=chromium, args=loopback_only).new_page()
+        page.set_default_timeout(120_000)
+        page.route("**/assistant/**", lambda route: route.abort())  # MLflow would look for language models there.
+        yield page
 
 
 @pytest.fixture(scope="session")

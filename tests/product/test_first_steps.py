@@ -136,20 +136,20 @@ def test_the_demo_evicts_and_resumes_its_lightning_job_and_claims_no_measurement
     assert digits.data.metrics["val_accuracy"] > 0.9
 
 
-def test_a_browser_shows_the_runs_with_their_story_memory_curves_and_logs(runs_page, page):
+def test_a_browser_shows_the_runs_with_their_story_memory_curves_and_logs(runs_page, tab):
     expect.set_options(timeout=120_000)
-    page.set_viewport_size({"width": 1600, "height": 1400})
-    page.goto(runs_page)
+    tab.set_viewport_size({"width": 1600, "height": 1400})
+    tab.goto(runs_page)
 
-    expect(page.get_by_role("link", name="urgent")).to_be_visible()
-    page.get_by_role("link", name="digits", exact=True).click()
+    expect(tab.get_by_role("link", name="urgent")).to_be_visible()
+    tab.get_by_role("link", name="digits", exact=True).click()
     for text in ("Finished", "preempted  Evicted at priority 3", "resumed at epoch"):
-        expect(page.get_by_text(text).first).to_be_visible()
-    expect(page.get_by_text(re.compile(r"predicted +[\d.]+ GiB.*\s+measured +- +- +-"))).to_be_visible()
-    expect(page.get_by_text("cumulus.attempts: 2")).to_be_in_viewport()
-    page.get_by_role("tab", name="Model metrics").click()
-    expect(page.get_by_role("heading", name="val_accuracy")).to_be_visible()
-    page.get_by_role("tab", name="Artifacts").click()
-    page.get_by_text("logs", exact=True).first.click()
-    page.get_by_text("rank-0.log").first.click()
-    expect(page.get_by_text("Validation accuracy").first).to_be_visible()
+        expect(tab.get_by_text(text).first).to_be_visible()
+    expect(tab.get_by_text(re.compile(r"predicted +[\d.]+ GiB.*\s+measured +- +- +-"))).to_be_visible()
+    expect(tab.get_by_text("cumulus.attempts: 2")).to_be_in_viewport()
+    tab.get_by_role("tab", name="Model metrics").click()
+    expect(tab.get_by_role("heading", name="val_accuracy")).to_be_visible()
+    tab.get_by_role("tab", name="Artifacts").click()
+    tab.get_by_text("logs", exact=True).first.click()
+    tab.get_by_text("rank-0.log").first.click()
+    expect(tab.get_by_text("Validation accuracy").first).to_be_visible()

@@ -134,7 +134,7 @@ def test_the_tasks_of_an_array_are_children_of_the_given_run(cluster):
     assert [child.info.run_name for child in children] == [f"train {job_id}_0", f"train {job_id}_1"]
 
 
-def test_the_bare_address_of_the_ui_opens_on_the_training_runs(cluster, page):
+def test_the_bare_address_of_the_ui_opens_on_the_training_runs(cluster, tab):
     job_id = cluster.run("pass")
     ship_jobs(cluster)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -147,8 +147,8 @@ def test_the_bare_address_of_the_ui_opens_on_the_training_runs(cluster, page):
     with cluster.start_command("ui", "--port", port), ExitStack() as stack:
         stack.callback(cluster.kill_everything)
         until(answers, "MLflow's UI", timeout=200)
-        page.goto(address)
+        tab.goto(address)
 
-        expect(page.get_by_role("link", name=f"train {job_id}")).to_be_visible(timeout=120_000)
-        expect(page).to_have_url(re.compile(r"/runs\?.*workflowType=machine_learning"))
-        expect(page.get_by_text("Evaluation runs")).to_have_count(0)
+        expect(tab.get_by_role("link", name=f"train {job_id}")).to_be_visible(timeout=120_000)
+        expect(tab).to_have_url(re.compile(r"/runs\?.*workflowType=machine_learning"))
+        expect(tab.get_by_text("Evaluation runs")).to_have_count(0)
