@@ -57,7 +57,7 @@ class _Namespaces:
 class Machine:
     def __init__(self, lab: "Lab", name: str, number: int, settings: Mapping[str, object]) -> None:
         self.name, self._lab, self._number, self.user = name, lab, number, _FIRST_USER + number
-        self.account = lab.folder / name
+        self.account, self.disk = lab.folder / name, lab.folder / f"{name}.disk"
         self.home, self.project = self.account / ".cumulus", self.account / "project"
         self.variables = {
             "HOME": str(self.account),
@@ -95,7 +95,7 @@ class Machine:
         users.write_text(f"root:x:0:0::/root:/bin/sh\n{self.name}:x:{self.user}:{self.user}::{self.account}:/bin/sh\n")
         own = [
             f"mount --bind {users} /etc/passwd",
-            f"mkdir -p -m 1777 {users.with_suffix('.disk')}; mount --bind {users.with_suffix('.disk')} /var/tmp",
+            f"mkdir -p -m 1777 {self.disk}; mount --bind {self.disk} /var/tmp",
             "mount -t tmpfs shm /dev/shm",
             "mount -t devpts -o newinstance,ptmxmode=0666 pts /dev/pts",
             "mount --bind /dev/pts/ptmx /dev/ptmx",

@@ -171,7 +171,7 @@ class CheckpointStore:
         checkpoint = Checkpoint(self.location / name, tuple(files), dict(metadata), pinned)
         manifest = {"files": [asdict(file) for file in checkpoint.files], "metadata": metadata, "pinned": pinned}
         try:
-            self._check_not_superseded()
+            self.check_not_superseded()
             with self._creating(checkpoint.location / MANIFEST) as stream:
                 stream.write(encode_record(manifest, FORMAT_VERSION))
         except (OSError, SupersededError):
@@ -219,7 +219,7 @@ class CheckpointStore:
         except (FileNotFoundError, CumulusError, ValueError, KeyError, TypeError):
             return None
 
-    def _check_not_superseded(self) -> None:
+    def check_not_superseded(self) -> None:
         claims = [int(match["attempt"]) for name in self.location.names() if (match := _CLAIM.fullmatch(name))]
         if (newest := max(claims, default=0)) > self.attempt:
             raise SupersededError(f"Attempt {newest} has taken over {self.location.url} from attempt {self.attempt}.")

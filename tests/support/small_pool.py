@@ -17,7 +17,6 @@ from cumulus_scheduler.backends.pool.daemons import Daemons
 from cumulus_scheduler.backends.pool.head.roll import Roll
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.supervision.commands import free_port
-from waiting import until
 
 
 class Member(Cluster):
@@ -30,8 +29,10 @@ class Member(Cluster):
         self.client = CumulusClient(home=self.home.root)
 
     def describe(self, job_id):
+        for job in self.client.list_jobs(job_id):
+            self.client.folder(job.job_id)
         logs = [self.pool.head.logs / "placer.log", *self.pool.folder.glob("*/pool/worker/log/[ro]*.log")]
-        return "\n".join([super().describe(job_id), *(log.read_text()[-3000:] for log in logs)])
+        return "\n".join([super().describe(job_id), *(log.read_text()[-800:] for log in logs)])
 
 
 class SmallPool:
@@ -64,6 +65,17 @@ class SmallPool:
         return result.stdout.strip()
 
     @contextmanager
+    def further_worker(self, name, settings, **variables):
+        worker = Role(Home(self.folder / name), "worker")
+        worker.home.create().settings.write_text(settings)
+        invitation = self.command(self.head, "invite", name, "--worker")
+        self.command(worker, "join", "--allow-keys", invitation, **variables)
+        try:
+            yield worker
+        finally:
+            self.command(worker, "leave")
+
+    @contextmanager
     def member(self, home, folder):
         """Under a new name, and with no job left over afterwards."""
         user = Member(self, f"user{next(self._numbers)}", home, folder)
@@ -75,4 +87,3 @@ class SmallPool:
                 for job_id in unfinished:
                     user.client.cancel(job_id)
             user.close()
-            until(lambda: not any((self.worker.path / "execute").iterdir()), "the worker to be idle")

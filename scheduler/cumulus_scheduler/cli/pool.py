@@ -118,14 +118,26 @@ def resume() -> None:
 
 
 @pool.command()
-def start() -> None:
+def start(
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Stay, start them again if they die, and stop them on SIGTERM.")
+    ] = False,
+) -> None:
     """Start this home's head and worker, as after a reboot."""
+    from cumulus.process.signals import PreemptionFlag
     from cumulus_scheduler.backends.pool import membership
+    from cumulus_scheduler.backends.pool.daemons import Daemons
 
     _settings()
-    for role in _roles():
-        if role.kind != "member":
-            membership.start(role)
+    roles = [role for role in _roles() if role.kind != "member"]
+    for role in roles:
+        membership.start(role)
+    if foreground:
+        (flag := PreemptionFlag()).install()
+        while not flag.wait(5):
+            for role in roles:
+                Daemons(role).revive()
+        stop()
 
 
 @pool.command()
@@ -144,7 +156,7 @@ def autostart() -> None:
 
     if [role.kind for role in _roles()] == ["member"]:
         raise CumulusError("This home only submits to the pool, so it has nothing to start.")
-    failed = autostart.install(Home.locate())
+    failed = autostart.install(Home.locate(), stop)
     print(f"Wrote {autostart.unit_path(Home.locate())}.")
     if failed:
         raise CumulusError(f"systemd did not take it up. Run `{'` and `'.join(failed)}` to see why.")

@@ -64,6 +64,7 @@ def job_environment(folder: JobFolder, job: Job, launch: Launch) -> dict[str, st
     environment.update(
         attempt.to_environment(),
         CUMULUS_ATTACH="1" if job.spec.preemptible and job.spec.attach else "",
+        CUMULUS_SUPERVISOR=str(os.getpid()),
         CUMULUS_TASK_INDEX=str(job.task_index),
         CUMULUS_GPUS=",".join(launch.gpu_ids),
         CUDA_VISIBLE_DEVICES="" if job.simulated else ",".join(_visible_devices(attempt, launch, environment)),

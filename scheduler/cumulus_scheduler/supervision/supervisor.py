@@ -91,7 +91,7 @@ class Supervisor:
         if job.spec.sm_percent and launch.node_rank == 0:
             how = "enforced by MPS" if is_mps_running(environment) else "counted in placement only: MPS is not running"
             self._attempt.events.note(f"sm_percent {job.spec.sm_percent} is {how}")
-        with StorageCopy(self._folder, job, is_active=launch.node_rank == 0), self._worker:
+        with StorageCopy(self._folder, job, launch.attempt, is_active=launch.node_rank == 0), self._worker:
             python = self._install_requirements(environment)
             return self._run(rank_commands(job, launch, python, {**environment, **self._service.claim_port()}))
 

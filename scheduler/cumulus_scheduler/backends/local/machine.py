@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,8 @@ class GpuState:
     """The part of that which no Cumulus has reserved."""
     has_outsider: bool
     """Whether a program that no Cumulus started is at work on it."""
+    has_stranger: bool
+    """The same, but a large desktop does not count, where the driver tells it from a program that computes."""
     is_exclusive: bool
 
 
@@ -57,8 +60,8 @@ class Machine:
         readings = [reading for reading in survey.usable if self._is_allowed(reading)]
         reservations = self.reservations.read()
         self._of_others = [reservation for reservation in reservations if not reservation.is_ours]
-        any_process = any(reading.process_bytes for reading in readings)
-        covered = [(reservation, _pids(reservation) if any_process else set()) for reservation in reservations]
+        at_work = {pid for reading in readings for pid in reading.process_bytes}
+        covered = [(reservation, _pids(reservation, at_work)) for reservation in reservations]
         return [_state(reading, covered, is_real=not self.simulated_gpus) for reading in readings]
 
     @property
@@ -116,8 +119,16 @@ def is_exclusive(gpu: GpuReading) -> bool:
     return gpu.compute_mode == "exclusive" and not is_mps_running(os.environ)
 
 
-def _pids(reservation: Reservation) -> set[int]:
-    return {process.pid for process in descendants(reservation.supervisor_pid)} if reservation.supervisor_pid else set()
+def _pids(reservation: Reservation, among: set[int]) -> set[int]:
+    """Its job's processes. Those in a Docker container do not descend from the supervisor, but have its id."""
+    if not (reservation.supervisor_pid and among):
+        return set()
+    pids = {process.pid for process in descendants(reservation.supervisor_pid)}
+    for pid in among - pids:
+        with suppress(psutil.Error, OSError):
+            if psutil.Process(pid).environ().get("CUMULUS_SUPERVISOR") == str(reservation.supervisor_pid):
+                pids.add(pid)
+    return pids
 
 
 def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, is_real: bool) -> GpuState:
@@ -137,6 +148,8 @@ def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, 
     holders = [reservation for reservation, _ in covered if reading.uuid in reservation.gpu_bytes]
     if is_exclusive(reading) and (holders or reading.process_bytes) and not any(each.is_ours for each in holders):
         others = reading.capacity_bytes  # However little they use, nothing else can start.
+    # Unified memory also fills with what our own jobs keep in RAM.
+    is_taken = unaccounted >= DESKTOP_BYTES and not reading.is_unified
     return GpuState(
         id=reading.uuid,
         index=reading.index,
@@ -145,7 +158,7 @@ def _state(reading: GpuReading, covered: list[tuple[Reservation, set[int]]], *, 
         used_bytes=reading.used_bytes if is_real else None,
         foreign_bytes=min(reading.capacity_bytes, others + unaccounted),
         unreserved_bytes=min(reading.capacity_bytes, unaccounted),
-        # Unified memory also fills with what our own jobs keep in RAM.
-        has_outsider=bool(outsiders) or (unaccounted >= DESKTOP_BYTES and not reading.is_unified),
+        has_outsider=bool(outsiders) or is_taken,
+        has_stranger=bool(outsiders) or (is_taken and len(known) < len(reading.process_bytes)),
         is_exclusive=is_exclusive(reading),
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from cumulus.errors import CumulusError
+from cumulus.errors import CumulusError, InputError
 from cumulus.process.background import start_detached
 from cumulus.storage.home import Home
 from cumulus.storage.locks import ProcessLock
@@ -15,7 +15,7 @@ from cumulus.units import format_duration
 from cumulus_scheduler import placement
 from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.pool import packs
-from cumulus_scheduler.backends.pool.admission import check_jobs
+from cumulus_scheduler.backends.pool.admission import check_size, check_travel
 from cumulus_scheduler.backends.pool.condor import CondorError
 from cumulus_scheduler.backends.pool.line import Line, UnansweredError
 from cumulus_scheduler.backends.pool.offer import as_node
@@ -28,6 +28,8 @@ from cumulus_scheduler.jobs.job import Job
 from cumulus_scheduler.jobs.reports import JobReport, MemberReport, NodeReport
 
 _FRESH_SECONDS = 0.3
+_NEWS_SECONDS = 2.5
+"""A worker that has just joined is on the board after this long."""
 TRACKED: tuple[Part, ...] = ("events", "logs", "artifacts")
 """What MLflow is sent, and so what comes back without being asked for."""
 
@@ -57,8 +59,14 @@ class PoolBackend(Backend):
         return f"the pool at {self._line.terms.address}, with {len(self._line.pool().nodes)} workers"
 
     def check(self, jobs: Sequence[Job]) -> None:
+        check_travel(jobs[0].spec)
         self._line.refresh()
-        check_jobs(jobs, self._line.pool())
+        try:
+            check_size(jobs, self._line.pool())
+        except InputError:
+            time.sleep(_NEWS_SECONDS)
+            self._line.refresh()
+            check_size(jobs, self._line.pool())
 
     def preview(self, jobs: Sequence[Job]) -> str:
         job, now = jobs[0], time.time()

@@ -41,6 +41,7 @@ _CAPABILITIES = "+chown,+dac_override,+fowner,+kill,+setgid,+setuid"
 _PATIENCE_SECONDS = 120
 _CONNECT_SECONDS = 5
 _REFUSED = re.compile("AUTHENTICATE:100[34]|Failed to authenticate|PERMISSION DENIED|DENIED. from server")
+_NO_QUEUE = re.compile("Couldn.t contact the condor_collector|Can.t find address|no record of schedd")
 
 Ad = dict[str, Any]
 
@@ -151,7 +152,13 @@ class Head:
             self._to_queue(command, *listed, **options)
 
     def _to_queue(self, name: str, *arguments: str, **options: Any) -> str:
-        return run(name, "-name", QUEUE, *arguments, settings=self._settings(), **options)
+        try:
+            return run(name, "-name", QUEUE, *arguments, settings=self._settings(), **options)
+        except CondorError as error:
+            if not _NO_QUEUE.search(str(error)):
+                raise
+        self.machines(["Name"], "false")  # Only this command tells a refusal from a head that is starting.
+        raise OutageError("The pool's head answers, but its queue is not running yet.")
 
     def _settings(self) -> dict[str, str]:
         """It knocks first, since HTCondor's commands take minutes to give up."""

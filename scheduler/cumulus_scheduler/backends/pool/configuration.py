@@ -22,6 +22,7 @@ _REMOVED = (
     *("TransferOutputRemaps", "TransferInputRemaps", "TransferPlugins", "TransferQueueInputList", "PublicInputFiles"),
     *("TransferIntermediate", "DataReuseManifestSHA256", "TransferCheckpoint", "CheckpointDestination", "OrigCmd"),
     *("ContainerImage", "ScitokensFile", "OriginalOut", "OriginalErr", "PreserveRelativePaths", "GridResource"),
+    "ManagedManager",
 )
 _EMPTIED = ("In", "Out", "Err")
 _FIXED = ("Iwd", "Cmd", "TransferExecutable", "TransferInput", "TransferOutput", "Requirements", "JobUniverse")
@@ -32,6 +33,11 @@ def check_path(role: Role) -> None:
     if odd := [sign for sign in str(role.path) if sign in "$,;#\"'\\" or sign.isspace()]:
         problem = f"has a {odd[0]!r} in it, which HTCondor cannot take in a {role.kind}'s folder"
         raise InputError("CUMULUS_HOME", str(role.home.root), problem, "Set it to a plainer path.")
+
+
+def journal(head: Role) -> Path:
+    """HTCondor appends to it whenever a letter comes or an attempt ends."""
+    return head.path / "spool" / "queue.journal"
 
 
 def signing_settings(role: Role) -> dict[str, str]:
@@ -55,7 +61,8 @@ def write_configuration(role: Role, revoked: Iterable[str] = ()) -> Path:
         "RUN": role.path / "lock",
         "COLLECTOR_HOST": f"{head_ip}:{terms.port}",
         "NETWORK_INTERFACE": own_ip,
-        "BIND_ALL_INTERFACES": "false",
+        # A worker's address may change, and the head reaches it through the connection that it has made.
+        "BIND_ALL_INTERFACES": role.kind == "worker" and not own_ip.startswith("127."),
         "SEC_TOKEN_DIRECTORY": role.tokens,
         "SEC_TOKEN_SYSTEM_DIRECTORY": role.tokens,
         "SEC_DEFAULT_SESSION_DURATION": 600,
@@ -118,6 +125,9 @@ def _for_head(role: Role, revoked: Iterable[str]) -> Mapping[str, object]:
         "SCHEDD_ALLOW_LATE_MATERIALIZE": "false",
         "JOB_TRANSFORM_NAMES": "Members",
         "JOB_TRANSFORM_Members": "\n".join(rules),
+        # A member may export jobs, to a job_queue.log in any folder, and importing them would pass the protection by.
+        "JOB_QUEUE_LOG": journal(role),
+        "IMMUTABLE_JOB_ATTRS": "ManagedManager QDate",
         "PROTECTED_JOB_ATTRS": " ".join([*_REMOVED, *_EMPTIED, *_FIXED]),
         "SUBMIT_REQUIREMENT_NAMES": "OwnFiles",
         "SUBMIT_REQUIREMENT_OwnFiles": f"User =?= {quoted(PLACER)} || "

@@ -58,10 +58,17 @@ class Daemons:
     def stop(self) -> None:
         """At once. A head's jobs go on without it, and a worker's are killed."""
         with ProcessLock(self._role.path / "starting.lock"):
-            if master := self.master():
+            master = self.master()
+            (self._role.path / "master.pid").unlink(missing_ok=True)
+            if master:
                 master.send_signal(signal.SIGQUIT)
                 psutil.wait_procs([master], _PATIENCE_SECONDS)
             kill_all(self._processes())
+
+    def revive(self) -> None:
+        """If it has died, and was not stopped."""
+        if (self._role.path / "master.pid").exists():
+            self.start()
 
     def failure(self, problem: str) -> CumulusError:
         return CumulusError(f"{problem} HTCondor's logs are in {self._role.logs}.")

@@ -2,6 +2,7 @@
 
 import getpass
 import ipaddress
+import logging
 import multiprocessing
 import re
 import shutil
@@ -30,6 +31,8 @@ from cumulus_scheduler.backends.pool.worker.site import leaving_mark, shut_in
 
 DEFAULT_PORT = 9618
 _PATIENCE_SECONDS = 90
+
+logger = logging.getLogger("cumulus")
 
 
 def create(home: Home, address: str | None) -> Terms:
@@ -75,6 +78,10 @@ def join_as_member(home: Home, invitation: Invitation) -> None:
     except BaseException:
         shutil.rmtree(member.path)
         raise
+    if (worker := Role(home, "worker")).is_taken and not worker.terms().is_confined:
+        logger.warning(
+            "This home is also a worker, whose jobs can read %s. Join it with --confine to prevent that.", home.pool
+        )
 
 
 def join_as_worker(
@@ -83,7 +90,7 @@ def join_as_worker(
     worker = Role(home, "worker")
     check_path(worker)
     condor.program("condor_master")
-    if not (confine or allow_keys) and (keys := private_keys(Path.home())):
+    if not (confine or allow_keys) and (keys := private_keys(Path.home(), home)):
         raise CumulusError(
             f"The pool's jobs would run as {getpass.getuser()}, and could read {keys[0]}. Give --confine to hide "
             "this account's home from them, or join from an account that has nothing to lose. --allow-keys lends it "

@@ -13,6 +13,7 @@ from cumulus_scheduler.placement.records import Gpu, Node
 FORMAT_VERSION = 1
 SILENT_SECONDS = 15
 """A worker renews its ad several times in this time."""
+_LARGEST_AMOUNT = 2**50
 
 T = TypeVar("T")
 _CHECKERS: dict[type, Callable[[object], Any]] = {}
@@ -37,7 +38,17 @@ class Offer:
 @lru_cache(maxsize=4096)
 def decode_offer(text: str) -> Offer:
     """Raises ValueError for what is not one."""
-    return checker(Offer)(decode_record(base64.b64decode(text), FORMAT_VERSION, "A worker's offer"))
+    offer = checker(Offer)(decode_record(base64.b64decode(text), FORMAT_VERSION, "A worker's offer"))
+    sizes = [size or 0 for gpu in offer.gpus for size in (gpu.memory_bytes, gpu.foreign_bytes)]
+    check_amounts(offer.cpus * 1000, offer.ram_bytes, *sizes)
+    return offer
+
+
+def check_amounts(*amounts: int | None) -> None:
+    """Placement adds them up in 64 bits."""
+    for amount in amounts:
+        if not 0 <= (amount or 0) <= _LARGEST_AMOUNT:
+            raise ValueError(f"{amount} is out of range")
 
 
 def checker(kind: type[T]) -> Callable[[object], T]:

@@ -14,7 +14,7 @@ from cumulus_scheduler.jobs.job import Job
 ASSIGNMENT = "assignment"
 """The file in which a worker gets one job's order, with the terms of its attempt."""
 TOLD_TO_LEAVE = "was told to leave its worker"
-"""All that a worker knows of an eviction. The head puts the cause in its place."""
+"""For an eviction that the head began, and of which it then gives the cause in place of this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class Order:
     """Only the variables that were given with `env`."""
     destination: dict[str, Any] = field(repr=False)
     """Without MLflow's credentials, since it is the submitter's machine that ships the run."""
+    data: list[str] = field(default_factory=list)
+    """The paths that it expects on the worker."""
 
     @classmethod
     def of(cls, jobs: Sequence[Job], first: JobFolder) -> "Order":
@@ -36,6 +38,7 @@ class Order:
             jobs=[job.to_record()[0] for job in jobs],
             environment={name: environment[name] for name in jobs[0].env_names},
             destination=vars(replace(destination, uri=uri, access={})),
+            data=jobs[0].spec.data,
         )
 
     def job(self, index: int = 0) -> Job:
@@ -47,3 +50,7 @@ class Order:
 
 def assigned_job(assignment: Path) -> str:
     return Order(**read_compressed(assignment)["order"]).job().job_id
+
+
+def evicted_by(worker: str, why: str) -> str:
+    return f"Evicted: {worker} {why}"

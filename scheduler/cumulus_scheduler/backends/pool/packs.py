@@ -4,19 +4,22 @@ A blob never changes, and an index names pieces of blobs. So only what is new is
 replacing an index moves a whole part from one state to the next.
 """
 
+import fcntl
 import gzip
 import hashlib
 import os
 import re
 import shutil
+import signal
 import stat
 import tempfile
-import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -107,7 +110,7 @@ class Shelf:
         index = {}
         try:
             for name, (mode, mtime_ns, pieces, link) in read_compressed(self.indexes / part).get("files", {}).items():
-                index[name] = entry = Entry(mode, mtime_ns, tuple(Piece(*piece) for piece in pieces), link)
+                index[name] = entry = Entry(int(mode), int(mtime_ns), tuple(Piece(*piece) for piece in pieces), link)
                 if _part_of(name) != part or not all(_BLOB.fullmatch(piece.blob) for piece in entry.pieces):
                     raise ValueError(name)
         except (ValueError, TypeError, AttributeError) as error:
@@ -128,9 +131,19 @@ class Shelf:
                 os.link(other.blobs / blob, self.blobs / blob)
         for part, index in indexes.items():
             self.write_index(part, index)
-        needed = {blob for part in PARTS for blob in blobs_of(indexes.get(part) or self.index(part))}
-        for blob in {path.name for path in self.blobs.iterdir()} - needed:
+        self.prune()
+
+    def prune(self) -> None:
+        """Delete the blobs that no index names."""
+        needed = [_blobs_named(self, part, zlib.crc32((self.indexes / part).read_bytes())) for part in self.parts()]
+        for blob in {path.name for path in self.blobs.iterdir()}.difference(*needed):
             (self.blobs / blob).unlink()
+
+
+@lru_cache(maxsize=4096)
+def _blobs_named(shelf: Shelf, part: str, checksum: int) -> set[str]:
+    """The index of a large project would otherwise be parsed again for each line of its log."""
+    return blobs_of(shelf.index(part))
 
 
 def blobs_of(index: Index, known: Index | None = None) -> set[str]:
@@ -155,10 +168,6 @@ def differs(listing: Listing, index: Index) -> bool:
     return listing.keys() != index.keys() or not all(index[name].describes(status) for name, status in listing.items())
 
 
-def is_calm(listing: Listing, seconds: float) -> bool:
-    return not any(0 <= time.time() - status.st_mtime < seconds for status in listing.values())
-
-
 def pack(root: Path, look: Callable[[], Listing], earlier: Index, shelf: Shelf) -> Index:
     """The files that `look` lists. What `earlier` lacks of them goes into new blobs on the shelf."""
     with tempfile.TemporaryDirectory(dir=shelf.create().path) as held:
@@ -174,8 +183,18 @@ def pack(root: Path, look: Callable[[], Listing], earlier: Index, shelf: Shelf) 
                 blob = uuid.uuid4().hex if status.st_size >= _LARGE_BYTES else for_small[name not in earlier]
                 before = earlier[name].pieces if name in earlier else ()
                 with links[name].open("rb") as stream:
-                    pieces = _pieces(stream, status.st_size, before, shelf.blobs / blob)
-                index[name] = Entry(status.st_mode, status.st_mtime_ns, pieces)
+                    kept = _unchanged(stream, before)
+                    # Half of a file that is being written anew must not take the place of its last whole state.
+                    may_tear = kept != before and not name.startswith("logs/")
+                    pieces = (
+                        None
+                        if may_tear and _is_written(stream)
+                        else _extended(stream, status.st_size, kept, shelf.blobs / blob)
+                    )
+                    is_torn = may_tear and os.fstat(stream.fileno()).st_mtime_ns != status.st_mtime_ns
+                index[name] = (
+                    earlier[name] if pieces is None or is_torn else Entry(status.st_mode, status.st_mtime_ns, pieces)
+                )
     return index
 
 
@@ -257,12 +276,23 @@ def _hold(root: Path, look: Callable[[], Listing], earlier: Index, held: Path) -
     return kept, links
 
 
-def _pieces(stream: IO[bytes], size: int, before: tuple[Piece, ...], blob: Path) -> tuple[Piece, ...]:
-    kept: list[Piece] = []
-    for piece in before:
-        if _copy(stream, piece.size, None) != (piece.size, piece.digest):
-            break
-        kept.append(piece)
+def _is_written(stream: IO[bytes]) -> bool:
+    """Whether any process has the file open for writing, in which case the kernel grants no lease."""
+    fcntl.fcntl(stream, fcntl.F_SETSIG, signal.SIGURG)  # Harmless, should a writer come in this instant.
+    try:
+        fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    fcntl.fcntl(stream, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
+
+
+def _unchanged(stream: IO[bytes], before: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    return tuple(takewhile(lambda piece: _copy(stream, piece.size, None) == (piece.size, piece.digest), before))
+
+
+def _extended(stream: IO[bytes], size: int, unchanged: tuple[Piece, ...], blob: Path) -> tuple[Piece, ...]:
+    kept = list(unchanged)
     rest = size - sum(piece.size for piece in kept)
     # Each piece is then larger than all after it, so a log that grows for a month has a few dozen.
     while kept and kept[-1].size <= min(rest, 4 * _LARGE_BYTES):

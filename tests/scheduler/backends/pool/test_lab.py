@@ -87,7 +87,7 @@ def lab(whole_lab):
         if not machine.is_on:
             machine.boot()
             machine.cumulus("pool", "start")
-        (whole_lab.folder / f"{machine.name}.disk" / "finish").unlink(missing_ok=True)
+        (machine.disk / "finish").unlink(missing_ok=True)
     for job in whole_lab.laptop.json("jobs"):
         if not job["ended_at"]:
             whole_lab.laptop.cumulus("cancel", job["job_id"])
@@ -112,8 +112,8 @@ def running(lab, job_id, attempt, text):
     return lab.workers[job["nodes"][0]]
 
 
-def let_finish(lab, worker):
-    (lab.folder / f"{worker.name}.disk" / "finish").touch()
+def let_finish(worker):
+    (worker.disk / "finish").touch()
 
 
 def result(machine, job_id, name):
@@ -161,7 +161,7 @@ def test_a_worker_that_was_cut_off_and_returns_changes_nothing_of_its_successors
     finally:
         first.set_link(True)
     until(lambda: not first.processes("pool.worker.runner"), "the stale attempt to end", timeout=180)
-    let_finish(lab, second)
+    let_finish(second)
 
     assert result(lab.laptop, job_id, "by.txt") == "2"
     before, after = lab.laptop.cumulus("logs", job_id).split("--- attempt 2 ---")
@@ -185,7 +185,7 @@ def test_the_queue_and_a_running_job_outlive_the_head_and_a_laptop_that_is_away(
     lab.head.boot()
     lab.head.cumulus("pool", "start")
     until(lambda: job_id in worker.run("cumulus", "pool", "status", expect=None).stdout)
-    let_finish(lab, worker)
+    let_finish(worker)
     until(lambda: not any(each["running"] + each["waiting"] for each in lab.head.json("pool", "status")["members"]))
     laptop.boot()
 

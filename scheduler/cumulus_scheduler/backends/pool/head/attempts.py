@@ -1,6 +1,7 @@
 """The head's side of every attempt, each of which is one HTCondor job that is pinned to a worker."""
 
 import logging
+import secrets
 import shutil
 import sqlite3
 import time
@@ -19,18 +20,23 @@ from cumulus_scheduler.backends.pool.head.machines import Machines, Worker
 from cumulus_scheduler.backends.pool.head.roll import Roll
 from cumulus_scheduler.backends.pool.head.store import Store
 from cumulus_scheduler.backends.pool.offer import as_node, checker
-from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE
-from cumulus_scheduler.backends.pool.packs import Shelf, unpack, write_compressed
+from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE, evicted_by
+from cumulus_scheduler.backends.pool.packs import Shelf, write_compressed
 from cumulus_scheduler.backends.pool.roles import Role, identity
 from cumulus_scheduler.jobs import lifecycle
 from cumulus_scheduler.jobs.attempts import FORMAT_VERSION, AttemptFiles, Exit, launch_on, read_exits
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE
 from cumulus_scheduler.jobs.history import learn_from
+from cumulus_scheduler.jobs.spare import is_lack_of_room
 from cumulus_scheduler.jobs.stalls import count_stalls
 from cumulus_scheduler.placement.records import Share
 
 ATTRIBUTES = ("CumulusAttempt", "CumulusBoot", "JobStatus", "NumJobStarts", "HoldReason", "EnteredCurrentStatus")
-_RECEIVED = "received.json"
+_LINE = "line.json"
+_NOT_STARTED = ("could not start", "its requirements could not be installed")
+_REST_SECONDS = 30
+_NEWS_SECONDS = 3
+"""A worker's ad may say that it has closed so much later than its job does."""
 _IDLE, _RUNNING = 1, 2
 _LONGEST_MATCH_SECONDS = 120
 
@@ -41,6 +47,8 @@ class Attempts:
     def __init__(self, head: Role, queue: Queue, store: Store, condor: Head) -> None:
         self._head, self._queue, self._store, self._condor = head, queue, store, condor
         self._vacated: set[int] = set()
+        self.unfit: dict[str, frozenset[str]] = {}
+        """By job or array, the workers that could not start it."""
 
     def start(self, job_id: str, share: Share, reason: str, worker: Worker, protection_seconds: float) -> None:
         """If HTCondor does not get it, `settle` finds it lost."""
@@ -56,14 +64,14 @@ class Attempts:
             self._files(job_id, state.attempt).write_exit(Exit("over_limit", f"could not start: {error}"))
 
     def receive(
-        self, member: str, sent: Shelf, job_id: str, attempt: int, number: int, exit: dict[str, Any] | None
+        self, member: str, sent: Shelf, job_id: str, attempt: int, secret: str, number: int, exit: dict[str, Any] | None
     ) -> None:
         """Only from the attempt that the queue takes to be running, so one that was given up can undo nothing."""
         row, files = self._queue.row(job_id), self._files(job_id, attempt)
         if row is None or (self._store.owner(job_id), row["status"], row["attempt"]) != (member, "running", attempt):
             return
-        mark = files.path / _RECEIVED
-        if files.exit() or number <= (read_record(mark, FORMAT_VERSION) or {"number": 0})["number"]:
+        line = self._line(job_id, attempt)
+        if files.exit() or not secrets.compare_digest(secret, line["secret"]) or number <= line["number"]:
             return
         try:
             self._store.shelf(job_id).take(sent)
@@ -71,7 +79,13 @@ class Attempts:
             exit = asdict(Exit("lost", f"sent the head something incomplete ({error})"))
         if exit is not None:
             files.write_exit(checker(Exit)(exit))
-        write_record(mark, {"number": number}, FORMAT_VERSION)
+        write_record(files.path / _LINE, {**line, "number": number}, FORMAT_VERSION)
+
+    def give_up(self, job_ids: Sequence[str]) -> None:
+        """On those of these that run, and that will not be heard from again."""
+        for row in self._queue.running_rows():
+            if row["job_id"] in job_ids:
+                self._files(row["job_id"], row["attempt"]).write_exit(Exit("lost", "was shut out of the pool"))
 
     def settle(self, ads: Sequence[Ad], machines: Machines, lost_seconds: float) -> list[int]:
         """Move on each job whose attempt is over, and stop those that must. Returns the HTCondor jobs to remove."""
@@ -80,9 +94,7 @@ class Attempts:
             job_id, attempt = row["job_id"], row["attempt"]
             ad, worker = unclaimed.get(f"{job_id}.{attempt}"), workers.get(decode_share(row["share"]).node)
             if exit := self._files(job_id, attempt).exit() or _without_word(row, ad, worker, lost_seconds):
-                self._conclude(row, exit, worker, workers)
-                if worker and exit.kind == "lost" and not (self._files(job_id, attempt).path / _RECEIVED).exists():
-                    machines.rest(worker.name)
+                self._conclude(row, self._blaming(worker, row, exit, machines) if worker else exit, worker, workers)
                 continue
             assert ad is not None
             del unclaimed[ad["CumulusAttempt"]]
@@ -92,6 +104,26 @@ class Attempts:
                     self._vacated.add(ad["ClusterId"])
         self._vacated &= {ad["ClusterId"] for ad in ads}
         return [ad["ClusterId"] for ad in unclaimed.values()]
+
+    def _blaming(self, worker: Worker, row: sqlite3.Row, exit: Exit, machines: Machines) -> Exit:
+        """Keep jobs from a worker that would only swallow them, and let another try what it could not start."""
+        if exit.kind == "lost" and not row["stop"] and not self._line(row["job_id"], row["attempt"])["number"]:
+            machines.rest(worker.name, _REST_SECONDS, "has just lost a job")
+        if exit.kind == "preempted" and exit.message.startswith(evicted_by(worker.name, "")):
+            why = exit.message.removeprefix(evicted_by(worker.name, "")).partition(";")[0]
+            machines.rest(worker.name, _NEWS_SECONDS, why)
+        if exit.kind == "failed" and exit.message.startswith(_NOT_STARTED):
+            group, request = row["job_id"].partition("_")[0], decode_request(row["request"])
+            unfit = self.unfit.get(group, frozenset()) | {worker.name}
+            others = (each for each in machines.workers.values() if each.name not in unfit and not each.closed)
+            if any(as_node(each.report()).could_host(request) for each in others):
+                self.unfit[group] = unfit
+                return replace(exit, kind="lost")
+        return exit
+
+    def _line(self, job_id: str, attempt: int) -> dict[str, Any]:
+        """The secret that only this attempt's worker has, and the number of its last letter."""
+        return read_record(self._files(job_id, attempt).path / _LINE, FORMAT_VERSION) or {"secret": "", "number": 0}
 
     def _files(self, job_id: str, attempt: int) -> AttemptFiles:
         return AttemptFiles(self._store.folder(job_id), attempt)
@@ -104,7 +136,14 @@ class Attempts:
         if (invited := Roll(self._head).current("member").get(store.owner(job_id) or "")) is None:
             raise CumulusError("its owner's invitation has been revoked")
         launch = launch_on(share, state.request, order.job(), store.folder(job_id), state.attempt)
-        assignment = {"order": vars(order), "launch": asdict(launch), "vram_bytes": share.vram_bytes}
+        line = {"secret": secrets.token_hex(), "number": 0}
+        write_record(self._files(job_id, state.attempt).path / _LINE, line, FORMAT_VERSION)
+        assignment = {
+            "order": vars(order),
+            "launch": asdict(launch),
+            "vram_bytes": share.vram_bytes,
+            "secret": line["secret"],
+        }
         write_compressed(
             stage / ASSIGNMENT, {**assignment, "host": terms.host, "port": terms.port, "token": invited.jobs_token}
         )
@@ -119,7 +158,6 @@ class Attempts:
             "job_lease_duration": LEASE_SECONDS,
             "job_max_vacate_time": round(order.job().grace_seconds + UPLOAD_SECONDS),
             "want_graceful_removal": "false",
-            "want_remote_io": "false",
             "MY.LimitDirectoryAccess": quoted(str(stage)),
             # In full, or condor_submit adds conditions on the system, the disk and the memory.
             "MY.Requirements": f"{is_there} && TARGET.DaemonStartTime == {worker.boot} && MY.NumJobStarts == 0",
@@ -130,14 +168,13 @@ class Attempts:
 
     def _conclude(self, row: sqlite3.Row, exit: Exit, worker: Worker | None, workers: Mapping[str, Worker]) -> None:
         job_id, attempt, folder = row["job_id"], row["attempt"], self._store.folder(row["job_id"])
-        cause = row["reason"] if row["stop"] else f"Evicted: {_leaving(row, worker)}"
+        cause = row["reason"] if row["stop"] else _leaving(row, worker)
         exit = replace(exit, message=exit.message.replace(TOLD_TO_LEAVE, cause))
         self._files(job_id, attempt).write_exit(exit)
         shutil.rmtree(self._store.stage(job_id, attempt), ignore_errors=True)
         try:
-            job, exits, shelf = self._store.order(job_id).job(), read_exits(folder, attempt), self._store.shelf(job_id)
-            events = {name: entry for name, entry in shelf.index("events").items() if entry.link is None}
-            unpack(events, {}, shelf, folder.path)
+            job, exits = self._store.order(job_id).job(), read_exits(folder, attempt)
+            self._store.unpack_events(job_id)
             learn_from(self._head.home, folder, replace(job, simulated=bool(row["simulated"])), attempt)
             request = decode_request(row["request"])
             sizes = (as_node(each.report()).largest_share_bytes(request) for each in workers.values())
@@ -145,7 +182,9 @@ class Attempts:
             transition = lifecycle.after_attempt(
                 job, state_of(row), exits, largest, time.time(), count_stalls(folder, exits)
             )
-        except FOLDER_DAMAGE as error:
+        except Exception as error:  # Whatever one job has sent must not hold up the others.
+            if is_lack_of_room(error):
+                raise
             transition = lifecycle.after_damage(state_of(row), str(error), time.time())
         shutil.rmtree(folder.events, ignore_errors=True)
         with suppress(*FOLDER_DAMAGE):
@@ -175,5 +214,5 @@ def _without_word(row: sqlite3.Row, ad: Ad | None, worker: Worker | None, lost_s
 
 
 def _leaving(row: sqlite3.Row, worker: Worker | None) -> str:
-    name = decode_share(row["share"]).node
-    return f"{name} {worker.offer.closed or 'was wanted by its owner' if worker else 'has left the pool'}"
+    why = (worker.offer.closed or "told it to leave") if worker else "has left the pool"
+    return evicted_by(decode_share(row["share"]).node, why)

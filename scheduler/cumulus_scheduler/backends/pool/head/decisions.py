@@ -1,6 +1,7 @@
 """Asking placement about a pool, where workers close, differ in what they can run, and serve several members."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ def decide(
     waiting: Sequence[Waiting],
     *,
     owner: Callable[[str], str | None],
-    has_image: Callable[[str], bool],
+    barred: Callable[[str], frozenset[str]],
     last_start: Mapping[str | None, float],
     past: Sequence[Request],
 ) -> list[Decision]:
@@ -27,16 +28,14 @@ def decide(
     running = [job for job in running if job.shares[0].node in nodes]
     tenants, queue = share_out(list(nodes.values()), running, waiting, owner, last_start)
     is_shared = len({owner(job.job_id) for job in running} | {owner(job.job_id) for job in waiting}) > 1
-    groups = [(queue, workers)]
-    if not all(worker.offer.runs_images for worker in workers):
-        with_runtime = [worker for worker in workers if worker.offer.runs_images]
-        with_image = [job for job in queue if has_image(job.job_id)]
-        groups = [(with_image, with_runtime), ([job for job in queue if not has_image(job.job_id)], workers)]
-    groups = [(jobs, able) for jobs, able in groups if jobs]
-    groups.sort(key=lambda group: min((-job.priority, job.submitted_at) for job in group[0]))
+    # Placement takes any node to suit any job, so jobs that are barred from the same workers are placed together.
+    groups: dict[frozenset[str], list[Waiting]] = defaultdict(list)
+    for job in sorted(queue, key=lambda job: (-job.priority, job.submitted_at)):
+        groups[barred(job.job_id)].append(job)
 
     decisions: list[Decision] = []
-    for jobs, able in groups:
+    for names, jobs in groups.items():
+        able = [worker for worker in workers if worker.name not in names]
         usable = {worker.name: nodes[worker.name] for worker in able if worker.name in nodes}
         here = [job for job in tenants if job.shares[0].node in usable]
         by_id, absent = {job.job_id: job for job in jobs}, _Absent(able, list(usable))

@@ -9,7 +9,7 @@ from cumulus_scheduler.backends.local import changes
 from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.pool.head.machines import Machines
 from cumulus_scheduler.backends.pool.head.store import Store
-from cumulus_scheduler.backends.pool.offer import checker
+from cumulus_scheduler.backends.pool.offer import check_amounts, checker
 from cumulus_scheduler.backends.pool.order import Order
 from cumulus_scheduler.backends.pool.packs import Shelf
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, UnknownJobError
@@ -87,11 +87,16 @@ def _checked(job: Job, now: float) -> Job:
     """What the queue keeps of it. The time is the head's, since a laptop's clock may be wrong."""
     spec = job.spec
     kept = {name: getattr(spec, name) for name in ("priority", "preemptible", "max_concurrent", "after", "retries")}
+    request = checker(Request)({**as_dict(job.request), "num_nodes": 1})
+    checked = checker(JobSpec)({**kept, "gpu_count": request.gpu_count})
+    check_amounts(
+        request.vram_bytes, request.minimum_vram_bytes, request.sm_percent, request.cpu_milli, request.ram_bytes
+    )
     return replace(
         job,
         name=str(job.name),
-        spec=replace(spec, **{name: getattr(checker(JobSpec)(kept), name) for name in kept}),
-        request=checker(Request)({**as_dict(job.request), "num_nodes": 1}),
+        spec=replace(spec, **{name: getattr(checked, name) for name in kept}),
+        request=request,
         simulated=False,
         submitted_at=now,
     )

@@ -15,7 +15,6 @@ from cumulus_scheduler.placement.records import Running
 
 ATTRIBUTES = ("AuthenticatedIdentity", "LastHeardFrom", "DaemonStartTime", "CumulusOffer")
 DRAINED = "is drained"
-_REST_SECONDS = 30
 
 logger = logging.getLogger("cumulus")
 
@@ -28,8 +27,8 @@ class Worker:
     boot: int | None = None
     """When its HTCondor started, by its own clock. None if it has not been heard since the placer started."""
     is_drained: bool = False
-    rests_until: float = 0.0
-    """After it has lost an attempt without a word, so that a broken machine does not swallow every job."""
+    rest: tuple[float, str] = (0.0, "")
+    """Until when it gets no jobs, whatever it offers, and why."""
 
     def silence(self) -> float:
         return time.time() - self.heard_at
@@ -38,8 +37,8 @@ class Worker:
     def closed(self) -> str | None:
         if self.boot is None or self.silence() > SILENT_SECONDS:
             return "is off, or cannot be reached"
-        is_resting = time.time() < self.rests_until
-        return self.offer.closed or (DRAINED if self.is_drained else "has just lost a job" if is_resting else None)
+        resting = self.rest[1] if time.time() < self.rest[0] else None
+        return self.offer.closed or (DRAINED if self.is_drained else resting)
 
     def report(self, running: Sequence[Running] = ()) -> NodeReport:
         """`running` are the jobs that it has."""
@@ -69,31 +68,35 @@ class Machines:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._stored = queue, dict(queue.fact("offers"))
         self.workers = {name: Worker(name, decode_offer(text), time.time()) for name, text in self._stored.items()}
+        self.without_images: frozenset[str] = frozenset()
 
-    def rest(self, name: str) -> None:
-        self.workers[name] = replace(self.workers[name], rests_until=time.time() + _REST_SECONDS)
+    def rest(self, name: str, seconds: float, why: str) -> None:
+        self.workers[name] = replace(self.workers[name], rest=(time.time() + seconds, why))
 
     def update(self, ads: Sequence[Ad], invited: Collection[str]) -> None:
         workers, stored = dict(self.workers), dict(self._stored)
-        for ad in sorted(ads, key=lambda ad: ad["LastHeardFrom"]):
+        for ad in ads:
             kind, name = named(ad.get("AuthenticatedIdentity", ""))
             if kind != "worker" or "CumulusOffer" not in ad:
                 continue
             try:
                 offer = decode_offer(ad["CumulusOffer"])
-                worker = Worker(name, offer, ad["LastHeardFrom"], int(ad["DaemonStartTime"]))
+                worker = Worker(name, offer, min(time.time(), ad["LastHeardFrom"]), int(ad["DaemonStartTime"]))
             except (CumulusError, ValueError, TypeError, KeyError) as error:
                 logger.warning("Passing over the worker %s: %s", name, error)
                 continue
+            if (earlier := workers.get(name)) and earlier.boot is not None and earlier.heard_at > worker.heard_at:
+                continue  # The ad of its last address lingers.
             if name not in stored or _cards(decode_offer(stored[name])) != _cards(offer):
                 stored[name] = ad["CumulusOffer"]
-            workers[name] = replace(worker, rests_until=workers[name].rests_until) if name in workers else worker
+            workers[name] = replace(worker, rest=earlier.rest) if earlier else worker
         drained = self._queue.fact("drained")
         self.workers = {
             name: replace(worker, is_drained=name in drained)
             for name, worker in sorted(workers.items())
             if name in invited and not worker.offer.has_left
         }
+        self.without_images = frozenset(name for name, worker in self.workers.items() if not worker.offer.runs_images)
         if (stored := {name: stored[name] for name in self.workers}) != self._stored:
             self._queue.set_fact("offers", list(stored.items()))
             self._stored = stored

@@ -20,16 +20,19 @@ from cumulus_scheduler.backends.local import changes
 from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.pool import post
 from cumulus_scheduler.backends.pool.condor import Ad, CondorError, Head
+from cumulus_scheduler.backends.pool.configuration import journal
 from cumulus_scheduler.backends.pool.head import attempts, machines
 from cumulus_scheduler.backends.pool.head.decisions import decide
 from cumulus_scheduler.backends.pool.head.letters import KINDS, Letters
 from cumulus_scheduler.backends.pool.head.publisher import Publisher
 from cumulus_scheduler.backends.pool.head.roll import Roll
 from cumulus_scheduler.backends.pool.head.store import Store
+from cumulus_scheduler.backends.pool.order import evicted_by
 from cumulus_scheduler.backends.pool.packs import Shelf, read_compressed
 from cumulus_scheduler.backends.pool.roles import PLACER, Role, named
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE
+from cumulus_scheduler.jobs.spare import is_lack_of_room
 from cumulus_scheduler.placement import Share, Start, Wait
 
 _ATTRIBUTES = ("ClusterId", "User", "QDate", "CumulusLetter", "StageInFinish", "StageOutFinish", *attempts.ATTRIBUTES)
@@ -44,12 +47,12 @@ logger = logging.getLogger("cumulus")
 class Placer:
     def __init__(self, head: Role, queue: Queue) -> None:
         terms = head.terms()
-        self._head, self._queue, self._store = head, queue, Store(head)
+        self._head, self._queue, self.store = head, queue, Store(head)
         self._condor = Head(terms.host, terms.port, head.path / "placer-tokens")
-        self._machines = machines.Machines(queue)
-        self._attempts = attempts.Attempts(head, queue, self._store, self._condor)
-        self._letters = Letters(queue, self._store, self._machines, terms.name)
-        self._publisher = Publisher(queue, self._store, head.home.history)
+        self.machines = machines.Machines(queue)
+        self._attempts = attempts.Attempts(head, queue, self.store, self._condor)
+        self._letters = Letters(queue, self.store, self.machines, terms.name)
+        self._publisher = Publisher(queue, self.store, head.home.history)
         self._settings = Settings.load(head.home)
         self._reasons: dict[str, str] = {}
         self._claims: dict[str, tuple[Share, ...]] = {}
@@ -70,30 +73,30 @@ class Placer:
         if time.monotonic() - self._workers_read_at > 1:
             with suppress(CumulusError):  # `cumulus doctor` tells of a mistake, and the earlier ones hold.
                 self._settings = Settings.load(self._head.home)
-            self._machines.update(self._condor.machines(machines.ATTRIBUTES), roll.current("worker"))
+            self.machines.update(self._condor.machines(machines.ATTRIBUTES), roll.current("worker"))
             self._workers_read_at = time.monotonic()
-        letters = sorted((ad for ad in ads if ad.get("CumulusLetter")), key=lambda ad: ad["ClusterId"])
-        self._read &= {ad["ClusterId"] for ad in letters}
-        self.awaited = [self._store.spooled(ad["ClusterId"]) for ad in letters if not self._read_if_whole(ad, members)]
-        ours = [ad for ad in ads if ad["User"] == PLACER]
-        done = self._attempts.settle(ours, self._machines, self._settings.pool_lost_seconds)
-        done += [ad["ClusterId"] for ad in ads if ad["User"] != PLACER and _has_served(ad)]
         if members.keys() != self._members:  # The jobs of one who has been shut out end.
-            strangers = [job.job_id for job in self._queue.reports() if self._store.owner(job.job_id) not in members]
+            strangers = [job.job_id for job in self._queue.reports() if self.store.owner(job.job_id) not in members]
             changes.cancel(self._queue, strangers, self._letters.record_ending)
+            self._attempts.give_up(strangers)
             self._members = set(members)
+        is_all_read = self._read_letters([ad for ad in ads if ad.get("CumulusLetter")], members)
+        done = [ad["ClusterId"] for ad in ads if ad["User"] != PLACER and self._has_served(ad)]
+        if is_all_read:  # Or an attempt that has sent its results would seem lost.
+            ours = [ad for ad in ads if ad["User"] == PLACER]
+            done += self._attempts.settle(ours, self.machines, self._settings.pool_lost_seconds)
         self.place(members)
         with suppress(CondorError):  # Some have left the queue by themselves.
             self._condor.act("condor_rm", done)
 
     def place(self, members: Collection[str]) -> None:
-        queue, workers, owner = self._queue, self._machines.workers, self._store.owner
+        queue, workers, owner = self._queue, self.machines.workers, self.store.owner
         changes.follow_up(queue, self._letters.record_ending)
         (waiting, kept_back), running = queue.waiting(), queue.running()
         for job in running:
             worker = workers.get(job.shares[0].node)
             if worker and not job.stopping and (worker.offer.closed or (worker.is_drained and job.preemptible)):
-                changes.evict(queue, job.job_id, f"Evicted: {worker.name} {worker.offer.closed or machines.DRAINED}")
+                changes.evict(queue, job.job_id, evicted_by(worker.name, worker.offer.closed or machines.DRAINED))
         for waiter in waiting:
             waiter.claim = self._claims.get(waiter.job_id, ())
         decisions = decide(
@@ -101,7 +104,7 @@ class Placer:
             running,
             waiting,
             owner=owner,
-            has_image=self._has_image,
+            barred=self._barred,
             last_start=self._last_start,
             past=queue.past_requests() if waiting else (),
         )
@@ -118,21 +121,40 @@ class Placer:
         self._reasons = changes.explain(queue, reasons, self._reasons)
         self._publisher.publish(members, workers)
 
-    def _has_image(self, job_id: str) -> bool:
-        if job_id not in self._images:
-            self._images[job_id] = False
+    def _barred(self, job_id: str) -> frozenset[str]:
+        """The workers that cannot run it."""
+        group = job_id.partition("_")[0]
+        if group not in self._images:
+            self._images[group] = False
             with suppress(*FOLDER_DAMAGE):  # It fails when it starts.
-                self._images[job_id] = bool(self._store.order(job_id).jobs[0]["spec"]["worker_image"])
-        return self._images[job_id]
+                self._images[group] = bool(self.store.order(job_id).job().spec.worker_image)
+        unfit = self._attempts.unfit.get(group, frozenset())
+        return unfit | self.machines.without_images if self._images[group] else unfit
 
-    def _read_if_whole(self, ad: Ad, members: Collection[str]) -> bool:
-        folder = self._store.spooled(ad["ClusterId"])
-        if ad["ClusterId"] not in self._read and ("StageInFinish" in ad or post.has_arrived(folder)):
-            self._act_on(Shelf(folder), ad["User"], members)
-            self._read.add(ad["ClusterId"])
-        return ad["ClusterId"] in self._read
+    def _read_letters(self, ads: list[Ad], members: Collection[str]) -> bool:
+        """Returns False if one must wait for room on the disk. Its sender's later ones then wait too."""
+        self._read &= {ad["ClusterId"] for ad in ads}
+        self.awaited, held_up = [], set()
+        for ad in sorted(ads, key=lambda ad: ad["ClusterId"]):
+            number, folder = ad["ClusterId"], self.store.spooled(ad["ClusterId"])
+            if number in self._read or ad["User"] in held_up:
+                continue
+            if not ("StageInFinish" in ad or post.has_arrived(folder)):
+                self.awaited.append(folder)
+            elif self._act_on(Shelf(folder), ad["User"], members):
+                self._read.add(number)
+            else:
+                held_up.add(ad["User"])
+        return not held_up
 
-    def _act_on(self, files: Shelf, sender: str, members: Collection[str]) -> None:
+    def _has_served(self, ad: Ad) -> bool:
+        """Of a letter or a window. One that is still open after a day has been abandoned."""
+        if "StageInFinish" in ad and ad.get("CumulusLetter"):
+            return ad["ClusterId"] in self._read
+        is_young = isinstance(ad.get("QDate"), int) and abs(time.time() - ad["QDate"]) < _ABANDONED_SECONDS
+        return "StageOutFinish" in ad or not is_young
+
+    def _act_on(self, files: Shelf, sender: str, members: Collection[str]) -> bool:
         kind, member = named(sender)
         receipts, letter_id, refusal = self._queue.fact("receipts"), "", None
         try:
@@ -141,35 +163,29 @@ class Placer:
             if kind == "jobs":
                 self._attempts.receive(member, files, **letter["fields"])
             elif member not in members or any(letter_id == receipt[1] for receipt in receipts):
-                return
+                return True
             elif letter["kind"] in KINDS:
                 getattr(self._letters, letter["kind"])(member, files, **letter["fields"])
             else:
                 raise CumulusError("The head runs an earlier release of Cumulus, which cannot do this. Upgrade it.")
         except Exception as error:  # Whatever is wrong with one letter must not hold up the others.
-            if isinstance(error, OSError | sqlite3.OperationalError) and not isinstance(error, FileNotFoundError):
-                raise
-            refusal = str(error)
-            logger.warning("Refused a letter of %s: %r", sender, error)
+            logger.warning("Could not act on a letter of %s: %r", sender, error)
+            if kind == "jobs" and is_lack_of_room(error):
+                return False
+            refusal = str(error) if isinstance(error, CumulusError) else f"The pool's head could not do it: {error}"
         if kind == "member":
             self._queue.set_fact("receipts", [*receipts[-_RECEIPTS_KEPT:], [member, letter_id, refusal]])
-
-
-def _has_served(ad: Ad) -> bool:
-    """Of a letter or a window."""
-    mark = "StageInFinish" if ad.get("CumulusLetter") else "StageOutFinish"
-    return mark in ad or time.time() - ad["QDate"] > _ABANDONED_SECONDS
+        return True
 
 
 def serve(head: Role) -> None:
     logging.basicConfig(stream=sys.stderr, level=logging.INFO, format="%(asctime)s %(message)s")
-    stop, journal = PreemptionFlag(), head.path / "spool" / "job_queue.log"
+    stop, changing = PreemptionFlag(), journal(head)
     stop.install()
     with ProcessLock(head.path / "placer.lock"), Queue(Home(head.path)) as queue:
         placer, seen, due = Placer(head, queue), None, 0.0
         while not stop.wait(_LOOK_SECONDS):
-            # HTCondor appends to its journal whenever a letter comes or an attempt ends.
-            state = journal.exists() and journal.stat().st_mtime_ns, queue.changes
+            state = changing.exists() and changing.stat().st_mtime_ns, queue.changes
             if state != seen or time.monotonic() >= due or any(map(post.has_arrived, placer.awaited)):
                 seen, due = state, time.monotonic() + _LONGEST_PAUSE_SECONDS
                 try:

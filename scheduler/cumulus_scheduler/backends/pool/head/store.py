@@ -11,7 +11,7 @@ from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import EventLog
 from cumulus_scheduler.backends.pool.board import TIMELINE
 from cumulus_scheduler.backends.pool.order import Order
-from cumulus_scheduler.backends.pool.packs import Shelf, read_compressed, write_compressed
+from cumulus_scheduler.backends.pool.packs import Shelf, read_compressed, unpack, write_compressed
 from cumulus_scheduler.backends.pool.roles import Role, identity
 from cumulus_scheduler.jobs.folder import JobFolder
 
@@ -56,6 +56,13 @@ class Store:
     def folder(self, job_id: str) -> JobFolder:
         """For how its attempts ended, and its events."""
         return JobFolder.of(self.home, job_id)
+
+    def unpack_events(self, job_id: str) -> None:
+        """Into its `folder`. They come from a worker, and only plain files are taken."""
+        shelf, folder = self.shelf(job_id), self.folder(job_id)
+        folder.events.mkdir(exist_ok=True)
+        files = {name: entry for name, entry in shelf.index("events").items() if name.count("/") == 1 and entry.pieces}
+        unpack({name: entry for name, entry in files.items() if entry.link is None}, {}, shelf, folder.path)
 
     def stage(self, job_id: str, attempt: int) -> Path:
         """For what goes to the worker."""

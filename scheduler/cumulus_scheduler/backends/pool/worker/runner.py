@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +20,11 @@ from cumulus.tracking.destination import Destination
 from cumulus_scheduler.backends.local.reservations import Compute, sign
 from cumulus_scheduler.backends.pool import packs
 from cumulus_scheduler.backends.pool.condor import Head, write_secret
-from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE, Order, assigned_job
+from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE, Order, assigned_job, evicted_by
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.backends.pool.worker.berths import berth_for, usual_berth
 from cumulus_scheduler.backends.pool.worker.sender import Sender
-from cumulus_scheduler.backends.pool.worker.site import guests_home, machine_of, shut_in
+from cumulus_scheduler.backends.pool.worker.site import closed_note, guests_home, machine_of, shut_in
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.environments.images import choose_runtime, resolve_mounts
 from cumulus_scheduler.jobs.announcement import SIMULATED_TAGS
@@ -43,7 +44,9 @@ class Runner:
         self._indexes = {part: self._shelf.index(part) for part in packs.PARTS}
         write_secret(scratch / "tokens" / "token", f"{assignment['token']}\n".encode())
         head = Head(assignment["host"], assignment["port"], scratch / "tokens")
-        self._sender = Sender(head, self._folder, self._launch.attempt, condor_id, dict(self._indexes))
+        self._sender = Sender(
+            head, self._folder, self._launch.attempt, assignment["secret"], condor_id, dict(self._indexes)
+        )
 
     def run(self) -> None:
         flag = PreemptionFlag()
@@ -64,17 +67,23 @@ class Runner:
         while supervisor.is_alive() and not (flag.is_set() or self._sender.is_given_up):
             supervisor.join(0.1)
         if supervisor.is_alive():
-            self._files.request_stop(Exit("preempted", TOLD_TO_LEAVE))
+            self._files.request_stop(Exit("preempted", self._why_it_leaves()))
         supervisor.join()
         over.set()
         sending.join()
         kill_descendants()
         self._sender.finish(self._files.exit() or Exit("lost", "lost its supervisor, to a kill or a full disk"))
 
+    def _why_it_leaves(self) -> str:
+        with suppress(FileNotFoundError):
+            if why := closed_note(self._worker).read_text():
+                return evicted_by(self._worker.terms().name, why)
+        return TOLD_TO_LEAVE
+
     def _settle_in(self) -> None:
         """Write the job as it is on this machine."""
         job, settings, terms = self._order.job(), self._settings, self._worker.terms()
-        if missing := [path for path in job.spec.data if not Path(path).exists()]:
+        if missing := [path for path in self._order.data if not Path(path).exists()]:
             raise CumulusError(f"its data {missing[0]} is not there. Put it at that path on every worker.")
         runtime, image = choose_runtime(job.spec.worker_image, settings.container_runtime)
         job = replace(

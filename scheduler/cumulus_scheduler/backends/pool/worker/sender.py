@@ -4,91 +4,102 @@ import logging
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from cumulus_scheduler.backends.pool import packs, post
-from cumulus_scheduler.backends.pool.condor import CondorError, Head, RefusedError
+from cumulus_scheduler.backends.pool.condor import CondorError, Head
 from cumulus_scheduler.jobs.attempts import Exit
 from cumulus_scheduler.jobs.folder import JobFolder
 
 _PAUSE_SECONDS = 2.0
-_CALM_SECONDS, _LONGEST_WAIT_FOR_CALM_SECONDS = 1.0, 15.0
-"""A script's own files may be half written, which a checkpoint's manifest or a log's last line would show."""
 _ASKING_SECONDS = 30.0
+_LAST_TRIES = 10
 
 logger = logging.getLogger("cumulus")
 
 
 class Sender:
     def __init__(
-        self, head: Head, folder: JobFolder, attempt: int, condor_id: int, sent: dict[str, packs.Index]
+        self, head: Head, folder: JobFolder, attempt: int, secret: str, condor_id: int, sent: dict[str, packs.Index]
     ) -> None:
-        self._head, self._folder, self._attempt, self._condor_id, self._sent = head, folder, attempt, condor_id, sent
+        self._head, self._folder, self._condor_id, self._sent = head, folder, condor_id, sent
+        self._heading = {"job_id": folder.run_id, "attempt": attempt, "secret": secret}
+        self._events = folder.event_log(attempt, "worker")
         self._number, self._asked_at = 0, time.monotonic()
-        self._stirring_since: dict[str, float] = {}
+        self._problems: dict[str, str] = {}
         self.is_given_up = False
         """Whether the head has gone on without this attempt."""
 
     def follow(self, stop: threading.Event) -> None:
         pause = 0.5
         while not (stop.wait(pause) or self.is_given_up):
-            self._try(lambda: self._send(self._due()))
+            with suppress(CondorError, OSError):
+                self._ask_and_send(None)
             pause = _PAUSE_SECONDS
 
     def finish(self, exit: Exit) -> None:
-        """It keeps trying, since the head may be down. HTCondor ends this process if that takes too long."""
-        while not (self.is_given_up or self._try(lambda: self._send(self._changed(), exit))):
-            time.sleep(_PAUSE_SECONDS)
+        """It waits for a head that is down, until HTCondor ends this process. A full disk here it does not wait for."""
+        tries_left = _LAST_TRIES
+        while tries_left and not self.is_given_up:
+            try:
+                self._ask_and_send(exit)
+                return
+            except (CondorError, OSError) as error:
+                tries_left -= isinstance(error, OSError)
+                time.sleep(_PAUSE_SECONDS)
 
-    def _try(self, action: Callable[[], None]) -> bool:
+    def _ask_and_send(self, exit: Exit | None) -> None:
         try:
             if time.monotonic() - self._asked_at > _ASKING_SECONDS:
                 self.is_given_up = not self._head.jobs(
-                    f"ClusterId == {self._condor_id} && JobStatus == 2", ["ClusterId"]
+                    f"ClusterId == {self._condor_id} && JobStatus != 3", ["ClusterId"]
                 )
                 self._asked_at = time.monotonic()
-            action()
+            with tempfile.TemporaryDirectory(dir=self._folder.path.parent) as letter:
+                self._send(packs.Shelf(Path(letter)).create(), exit)
         except (CondorError, OSError) as error:
-            logger.warning("%s could not send to the head: %s", self._folder.run_id, error)
-            self._asked_at, self.is_given_up = -_ASKING_SECONDS, isinstance(error, RefusedError)
-            return False
-        return True
+            if self._asked_at > 0:
+                logger.warning("%s could not send to the head: %s", self._folder.run_id, error)
+            self._asked_at = -_ASKING_SECONDS
+            raise
 
-    def _changed(self) -> dict[str, packs.Listing]:
-        listings = {part: packs.list_part(self._folder.path, part) for part in packs.PARTS}
-        return {part: listing for part, listing in listings.items() if packs.differs(listing, self._sent[part])}
-
-    def _due(self) -> dict[str, packs.Listing]:
-        changed, now = self._changed(), time.monotonic()
-        stirring = [part for part in ("work", "artifacts") if not packs.is_calm(changed.get(part, {}), _CALM_SECONDS)]
-        self._stirring_since = {part: self._stirring_since.get(part, now) for part in stirring}
-        for part, since in list(self._stirring_since.items()):
-            # A checkpoint must not be newer than the files that the script expects beside it.
-            if "checkpoints" in changed or now - since > _LONGEST_WAIT_FOR_CALM_SECONDS:
-                del self._stirring_since[part]
-            else:
-                del changed[part]
-        return changed
-
-    def _send(self, changed: dict[str, packs.Listing], exit: Exit | None = None) -> None:
-        if not (changed or exit):
+    def _send(self, letter: packs.Shelf, exit: Exit | None) -> None:
+        """Checkpoints are packed first, so that the files beside one are at least as new as it is."""
+        indexes = {part: self._packed(part, letter) for part in packs.PARTS}
+        # The last letter names all that the head should have, so that it can tell if an earlier one was lost.
+        if not (due := {part: index for part, index in indexes.items() if exit or index != self._sent[part]}):
             return
-        root, indexes = self._folder.path, {}
-        with tempfile.TemporaryDirectory(dir=root.parent) as letter:
-            shelf = packs.Shelf(Path(letter)).create()
-            for part in changed:
-                indexes[part] = packs.pack(root, partial(packs.list_part, root, part), self._sent[part], shelf)
-                shelf.write_index(part, indexes[part])
-            self._number += 1
-            fields = {"job_id": self._folder.run_id, "attempt": self._attempt, "number": self._number}
-            try:
-                post.send(self._head, shelf.path, "results", **fields, exit=exit and asdict(exit))
-            except CondorError:
-                # It may have arrived, and then the head has dropped what it replaced. Only what is in both is sure.
-                for part, index in indexes.items():
-                    self._sent[part] = packs.common(self._sent[part], index)
+        for part, index in due.items():
+            letter.write_index(part, index)
+        letter.prune()
+        if exit and exit.kind in ("succeeded", "preempted") and self._problems:
+            exit = replace(exit, kind="failed", message=f"{exit.message}, but {next(iter(self._problems.values()))}")
+        self._number += 1
+        try:
+            post.send(
+                self._head, letter.path, "results", **self._heading, number=self._number, exit=exit and asdict(exit)
+            )
+        except CondorError:
+            # It may have arrived, and then the head has dropped what it replaced. Only what is in both is sure.
+            self._sent.update({part: packs.common(self._sent[part], index) for part, index in due.items()})
+            raise
+        self._sent.update(due)
+
+    def _packed(self, part: str, letter: packs.Shelf) -> packs.Index:
+        """As it was last sent, if it cannot be read or there is no room for a copy. The other parts still go."""
+        root, sent = self._folder.path, self._sent[part]
+        try:
+            look = partial(packs.list_part, root, part)
+            index = packs.pack(root, look, sent, letter) if packs.differs(look(), sent) else sent
+        except OSError as error:
+            if part not in self._problems:
+                self._problems[part] = f"its {part} could not be sent to the head: {error}"
+                self._events.note(self._problems[part])
+            if packs.Entry(0) in sent.values():  # What the head has of it is in doubt.
                 raise
-        self._sent.update(indexes)
+            return sent
+        self._problems.pop(part, None)
+        return index

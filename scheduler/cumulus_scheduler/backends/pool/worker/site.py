@@ -29,6 +29,11 @@ def leaving_mark(worker: Role) -> Path:
     return worker.path / "leaving"
 
 
+def closed_note(worker: Role) -> Path:
+    """Why it takes no jobs now, or nothing."""
+    return worker.path / "closed"
+
+
 def shut_in(worker: Role, job_folder: Path) -> None:
     """Confine this process to that folder and the guests' home. Its /tmp lies beside the folder, in its berth."""
     from cumulus_scheduler.backends.pool.worker.confinement import confine

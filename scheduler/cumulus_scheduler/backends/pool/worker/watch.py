@@ -14,7 +14,7 @@ from cumulus_scheduler.backends.pool.offer import Offer
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.backends.pool.worker.berths import clear_abandoned
 from cumulus_scheduler.backends.pool.worker.owner import Owner
-from cumulus_scheduler.backends.pool.worker.site import leaving_mark, machine_of
+from cumulus_scheduler.backends.pool.worker.site import closed_note, leaving_mark, machine_of
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.environments.images import NoRuntimeError, find_runtime
 from cumulus_scheduler.jobs.reports import GpuReport
@@ -53,6 +53,8 @@ def watch(worker: Role) -> None:
                 has_left=bool(leaving_mark(worker).read_text()) and not any((worker.path / "execute").iterdir()),
             )
         if said != (said := (offer, int(time.time()) // 20 * 20 + _FRESH_SECONDS)):
+            with suppress(OSError):  # On a full disk the jobs must leave all the same.
+                closed_note(worker).write_text(offer.closed or "")
             lines = [f"CumulusIsOpen = {not offer.closed}", f"CumulusFreshUntil = {said[1]}"]
             print(*lines, f'CumulusOffer = "{offer.encode()}"', "- update:true", sep="\n", flush=True)
         time.sleep(_LOOK_SECONDS)
