@@ -84,11 +84,11 @@ def join(
 @pool.command()
 def status(json: JsonFlag = False) -> None:
     """Show what this home is in its pool, and the pool's workers and members."""
-    from cumulus_scheduler.backends.pool.line import Line
+    from cumulus_scheduler.backends.pool.line import HeadLine
     from cumulus_scheduler.backends.pool.standing import describe
 
     standings = {str(role.kind): describe(role) for role in _roles()}
-    board = Line(Role(Home.locate(), "member")).pool() if "member" in standings else None
+    board = HeadLine(Role(Home.locate(), "member")).pool() if "member" in standings else None
     if json:
         print_json({**{kind: asdict(each) for kind, each in standings.items()}, **(asdict(board) if board else {})})
     else:

@@ -11,6 +11,7 @@ from cumulus_predictor.correction.site import site_model_path
 from cumulus_predictor.correction.trees import log_factor, read_correction, shipped_correction
 from cumulus_predictor.experience import misses
 from cumulus_predictor.experience.misses import Baseline
+from cumulus_predictor.experience.rehearsed import rehearsed_jobs
 from cumulus_predictor.learning.refitting import refit_now
 
 FOLDER = Path(__file__).parent
@@ -35,6 +36,19 @@ def test_a_site_model_is_used_with_the_formula_that_it_was_fitted_to():
     assert estimate(JOB).allocated_bytes / before.allocated_bytes == pytest.approx(math.exp(0.25))
 
 
+def test_a_version_3_site_model_may_hold_offsets():
+    before = estimate(JOB)
+    install(3, shipped_digest=shipped_correction().shipped_digest)
+    assert estimate(JOB).allocated_bytes - before.allocated_bytes == 2**29
+
+
+def test_a_version_1_note_of_a_rehearsal_opens(home):
+    (home.predictor / "rehearsed").mkdir(parents=True)
+    (home.predictor / "rehearsed" / "job.json").write_bytes((FOLDER / "rehearsed-v1.json").read_bytes())
+    (job,) = rehearsed_jobs(home, {"job"}).values()
+    assert (job.scope.gpu, job.estimate.device_bytes, job.estimate.breakdown["weights"]) == ("T4", 3000, 1000)
+
+
 def test_a_site_model_for_another_formula_is_set_aside():
     before = estimate(JOB)
     install()
@@ -56,7 +70,7 @@ def test_a_version_1_baseline_opens():
 
 def test_a_newer_model_is_refused_by_a_refit_and_left_untouched():
     before = estimate(JOB)
-    install(format_version=3, shipped_digest=shipped_correction().shipped_digest)
+    install(format_version=4, shipped_digest=shipped_correction().shipped_digest)
     content = site_model_path().read_bytes()
     with pytest.raises(NewerFormatError, match="Upgrade"):
         refit_now()

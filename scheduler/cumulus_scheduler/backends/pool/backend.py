@@ -17,7 +17,7 @@ from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.backends.pool import packs
 from cumulus_scheduler.backends.pool.admission import check_size, check_travel
 from cumulus_scheduler.backends.pool.condor import CondorError
-from cumulus_scheduler.backends.pool.line import Line, UnansweredError
+from cumulus_scheduler.backends.pool.line import HeadLine, UnansweredError
 from cumulus_scheduler.backends.pool.offer import as_node
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.order import Order
@@ -51,8 +51,8 @@ class PoolBackend(Backend):
         self._member, self._has_warned = Role(home, "member"), False
 
     @cached_property
-    def _line(self) -> Line:
-        return Line(self._member)
+    def _line(self) -> HeadLine:
+        return HeadLine(self._member)
 
     def describe(self) -> str:
         self._line.refresh()

@@ -50,7 +50,7 @@ class CondorError(CumulusError):
     """HTCondor's own words. It may have done what was asked all the same."""
 
 
-class OutageError(CondorError):
+class UnreachableError(CondorError):
     """The head cannot be reached."""
 
 
@@ -109,7 +109,7 @@ def run(name: str, *arguments: str, settings: Mapping[str, str], **options: Any)
             **{"input": "", "timeout": _PATIENCE_SECONDS, "cwd": "/", **options},
         )
     except subprocess.TimeoutExpired:
-        raise OutageError(f"HTCondor's {name} got no answer in {_PATIENCE_SECONDS} s.") from None
+        raise UnreachableError(f"HTCondor's {name} got no answer in {_PATIENCE_SECONDS} s.") from None
     if result.returncode:
         words = " ".join(f"{result.stderr} {result.stdout}".split())
         raise (RefusedError if _REFUSED.search(words) else CondorError)(f"HTCondor's {name} says: {words[:500]}")
@@ -123,7 +123,7 @@ def route_to(host: str, port: int) -> tuple[str, str]:
             probe.connect((host, port))
             return probe.getpeername()[0], probe.getsockname()[0]
     except OSError as error:
-        raise OutageError(f"The pool's head, {host}, cannot be reached from here ({error}).") from None
+        raise UnreachableError(f"The pool's head, {host}, cannot be reached from here ({error}).") from None
 
 
 class Head:
@@ -158,7 +158,7 @@ class Head:
             if not _NO_QUEUE.search(str(error)):
                 raise
         self.machines(["Name"], "false")  # Only this command tells a refusal from a head that is starting.
-        raise OutageError("The pool's head answers, but its queue is not running yet.")
+        raise UnreachableError("The pool's head answers, but its queue is not running yet.")
 
     def _settings(self) -> dict[str, str]:
         """It knocks first, since HTCondor's commands take minutes to give up."""
@@ -169,7 +169,7 @@ class Head:
                 theirs, ours = knock.getpeername()[0], knock.getsockname()[0]
         except OSError as error:
             problem = f"The pool's head at {self._host}:{self._port} does not answer ({error})."
-            raise OutageError(f"{problem} Check the network, and `cumulus pool status` on the head.") from None
+            raise UnreachableError(f"{problem} Check the network, and `cumulus pool status` on the head.") from None
         return {
             "COLLECTOR_HOST": f"{theirs}:{self._port}",
             "NETWORK_INTERFACE": ours,

@@ -8,7 +8,7 @@ from collections import Counter
 
 from cumulus.storage.home import Home
 from cumulus_scheduler.backends.pool.backend import TRACKED, PoolBackend, courier_lock
-from cumulus_scheduler.backends.pool.condor import CondorError, OutageError
+from cumulus_scheduler.backends.pool.condor import CondorError, UnreachableError
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE
@@ -33,7 +33,7 @@ def serve(home: Home) -> None:
                     if report.status != "pending":
                         backend.bring(report, TRACKED)
                     failures[report.job_id] = 0
-                except OutageError:
+                except UnreachableError:
                     raise
                 except (OSError, *FOLDER_DAMAGE) as error:
                     failures[report.job_id] += 1

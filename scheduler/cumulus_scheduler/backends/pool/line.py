@@ -31,7 +31,7 @@ class UnansweredError(CumulusError):
     """The head has the letter, and will act on it."""
 
 
-class Line:
+class HeadLine:
     def __init__(self, member: Role) -> None:
         self._member, self.terms = member, member.terms()
         self._head = Head(self.terms.host, self.terms.port, member.tokens)

@@ -21,7 +21,7 @@ from cumulus_scheduler.backends.pool.condor import CondorError, Head, RefusedErr
 from cumulus_scheduler.backends.pool.configuration import UPLOAD_SECONDS, check_path
 from cumulus_scheduler.backends.pool.daemons import Daemons
 from cumulus_scheduler.backends.pool.head.roll import Roll
-from cumulus_scheduler.backends.pool.line import Line
+from cumulus_scheduler.backends.pool.line import HeadLine
 from cumulus_scheduler.backends.pool.offer import SILENT_SECONDS, Offer, decode_offer
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.roles import Invitation, Kind, Role, Terms, identity, machine_environment
@@ -74,7 +74,7 @@ def join_as_member(home: Home, invitation: Invitation) -> None:
     _accept(member, invitation)
     member.take(Terms(name=invitation.name, host=invitation.host, port=invitation.port))
     try:
-        Line(member).ask("greet")
+        HeadLine(member).ask("greet")
     except BaseException:
         shutil.rmtree(member.path)
         raise
@@ -145,7 +145,7 @@ def unfinished(home: Home) -> str | None:
     """What leaving would cut short."""
     if not (member := Role(home, "member")).is_taken:
         return None
-    line = Line(member)
+    line = HeadLine(member)
     try:
         line.refresh()
     except CumulusError:

@@ -46,7 +46,7 @@ class Piece(NamedTuple):
     digest: str
 
 
-class Entry(NamedTuple):
+class PackedFile(NamedTuple):
     mode: int
     mtime_ns: int = 0
     pieces: tuple[Piece, ...] = ()
@@ -63,7 +63,7 @@ class Entry(NamedTuple):
         return (self.mode, self.mtime_ns) == (status.st_mode, status.st_mtime_ns) and is_as_long
 
 
-Index = dict[str, Entry]
+Index = dict[str, PackedFile]
 """By path from the job's folder."""
 Listing = dict[str, os.stat_result]
 
@@ -110,7 +110,9 @@ class Shelf:
         index = {}
         try:
             for name, (mode, mtime_ns, pieces, link) in read_compressed(self.indexes / part).get("files", {}).items():
-                index[name] = entry = Entry(int(mode), int(mtime_ns), tuple(Piece(*piece) for piece in pieces), link)
+                index[name] = entry = PackedFile(
+                    int(mode), int(mtime_ns), tuple(Piece(*piece) for piece in pieces), link
+                )
                 if _part_of(name) != part or not all(_BLOB.fullmatch(piece.blob) for piece in entry.pieces):
                     raise ValueError(name)
         except (ValueError, TypeError, AttributeError) as error:
@@ -153,7 +155,7 @@ def blobs_of(index: Index, known: Index | None = None) -> set[str]:
 
 def common(one: Index, other: Index) -> Index:
     """What holds in both states. A file in which they differ has an entry that describes no file."""
-    return {name: one[name] if one.get(name) == other.get(name) else Entry(0) for name in one | other}
+    return {name: one[name] if one.get(name) == other.get(name) else PackedFile(0) for name in one | other}
 
 
 def list_part(root: Path, part: str) -> Listing:
@@ -175,9 +177,9 @@ def pack(root: Path, look: Callable[[], Listing], earlier: Index, shelf: Shelf) 
         index, for_small = {}, {is_new: uuid.uuid4().hex for is_new in (True, False)}
         for name, status in listing.items():
             if name not in links:
-                index[name] = Entry(status.st_mode) if stat.S_ISDIR(status.st_mode) else earlier[name]
+                index[name] = PackedFile(status.st_mode) if stat.S_ISDIR(status.st_mode) else earlier[name]
             elif stat.S_ISLNK(status.st_mode):
-                index[name] = Entry(status.st_mode, status.st_mtime_ns, link=str(links[name].readlink()))
+                index[name] = PackedFile(status.st_mode, status.st_mtime_ns, link=str(links[name].readlink()))
             else:
                 # A blob stays for as long as any of it is needed, so it holds what is likely to last equally long.
                 blob = uuid.uuid4().hex if status.st_size >= _LARGE_BYTES else for_small[name not in earlier]
@@ -193,7 +195,9 @@ def pack(root: Path, look: Callable[[], Listing], earlier: Index, shelf: Shelf) 
                     )
                     is_torn = may_tear and os.fstat(stream.fileno()).st_mtime_ns != status.st_mtime_ns
                 index[name] = (
-                    earlier[name] if pieces is None or is_torn else Entry(status.st_mode, status.st_mtime_ns, pieces)
+                    earlier[name]
+                    if pieces is None or is_torn
+                    else PackedFile(status.st_mode, status.st_mtime_ns, pieces)
                 )
     return index
 
@@ -222,12 +226,12 @@ def unpack(index: Index, known: Index, shelf: Shelf, root: Path) -> None:
 def still_there(known: Index, root: Path) -> Index:
     """Less the pieces of files that have been changed or deleted since they were unpacked."""
 
-    def checked(name: str, entry: Entry) -> Entry:
+    def checked(name: str, entry: PackedFile) -> PackedFile:
         with suppress(OSError):
             status = (root / name).lstat()
             if entry.describes(status):
                 return entry
-        return Entry(0)
+        return PackedFile(0)
 
     return {name: checked(name, entry) for name, entry in known.items()}
 
@@ -314,7 +318,7 @@ def _copy(source: IO[bytes], size: int, target: IO[bytes] | None) -> tuple[int, 
     return copied, digest.hexdigest()[:20]
 
 
-def _shared(entry: Entry, known: Index, name: str) -> int:
+def _shared(entry: PackedFile, known: Index, name: str) -> int:
     """How many of its first pieces the known file has too."""
     pairs = zip(entry.pieces, known[name].pieces if name in known else (), strict=False)
     return next((count for count, (ours, theirs) in enumerate([*pairs, (0, 1)]) if ours != theirs), 0)
@@ -335,7 +339,7 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _write(path: Path, entry: Entry, shared: int, shelf: Shelf) -> None:
+def _write(path: Path, entry: PackedFile, shared: int, shelf: Shelf) -> None:
     """A file that has grown is written where it is, so that TensorBoard and `tail -f` read on."""
     if not shared:
         _remove(path)

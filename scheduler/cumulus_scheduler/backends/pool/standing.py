@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cumulus.errors import CumulusError
 from cumulus.storage.locks import ProcessLock
 from cumulus_scheduler.backends.pool.daemons import Daemons
-from cumulus_scheduler.backends.pool.line import Line
+from cumulus_scheduler.backends.pool.line import HeadLine
 from cumulus_scheduler.backends.pool.membership import listed_offer
 from cumulus_scheduler.backends.pool.order import ASSIGNMENT, assigned_job
 from cumulus_scheduler.backends.pool.roles import Role
@@ -30,7 +30,7 @@ def describe(role: Role) -> Standing:
 
 def _detail(role: Role) -> str:
     if role.kind == "member":
-        Line(role).refresh()
+        HeadLine(role).refresh()
         return "connected"
     if not (daemons := Daemons(role)).master():
         raise CumulusError("It is not running. `cumulus pool start` starts it.")

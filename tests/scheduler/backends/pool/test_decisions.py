@@ -7,7 +7,7 @@ import pytest
 from cumulus import InputError
 from cumulus.units import GIB
 from cumulus_scheduler.backends.pool.head.decisions import decide
-from cumulus_scheduler.backends.pool.head.machines import Worker
+from cumulus_scheduler.backends.pool.head.machines import Workstation
 from cumulus_scheduler.backends.pool.offer import Offer
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.jobs.reports import GpuReport
@@ -16,7 +16,7 @@ from cumulus_scheduler.placement import Evict, Request, Running, Share, Start, W
 
 def worker(name, *sizes, **offer):
     gpus = [GpuReport(id=f"g{n}", index=n, model="card", memory_bytes=size * GIB) for n, size in enumerate(sizes)]
-    return Worker(name, Offer(cpus=8, ram_bytes=GIB, gpus=gpus, **offer), time.time(), boot=1)
+    return Workstation(name, Offer(cpus=8, ram_bytes=GIB, gpus=gpus, **offer), time.time(), boot=1)
 
 
 def waits(job_id, gib=24, priority=5, since=0):

@@ -10,7 +10,7 @@ from cumulus import CumulusError, InputError
 from cumulus.storage.home import Home
 from cumulus_scheduler.backends.pool import autostart, condor, membership, post
 from cumulus_scheduler.backends.pool.condor import CondorError, Head, RefusedError
-from cumulus_scheduler.backends.pool.line import Line
+from cumulus_scheduler.backends.pool.line import HeadLine
 from cumulus_scheduler.backends.pool.roles import Invitation, Role
 from waiting import until
 
@@ -29,7 +29,7 @@ def test_a_member_sees_how_much_another_uses_and_can_neither_see_nor_change_thei
     assert [member.name, "1", "0", "3.0", "GiB"] in map(str.split, other.command("jobs").stdout.splitlines())
     for kind, fields in {"cancel": {}, "hold": {"held": True}, "set_priority": {"priority": 1}}.items():
         with pytest.raises(CumulusError, match="does not exist"):
-            Line(Role(other.home, "member")).ask(kind, job_ids=[job_id], **fields)
+            HeadLine(Role(other.home, "member")).ask(kind, job_ids=[job_id], **fields)
     with pytest.raises(CumulusError, match="Only the pool's head"):
         other.client.drain()
     head = head_for(member.pool, Role(other.home, "member").tokens)
@@ -114,7 +114,7 @@ def test_only_the_variables_that_were_given_travel(member, monkeypatch):
 
 
 def test_a_letter_that_makes_no_sense_is_refused_and_the_queue_goes_on(member):
-    line = Line(Role(member.home, "member"))
+    line = HeadLine(Role(member.home, "member"))
     with pytest.raises(CumulusError, match="earlier release"):
         line.ask("record_ending")
     with pytest.raises(CumulusError, match="validation error"):

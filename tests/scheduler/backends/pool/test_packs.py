@@ -7,7 +7,7 @@ import pytest
 
 from cumulus.errors import CumulusError
 from cumulus_scheduler.backends.pool import packs
-from cumulus_scheduler.backends.pool.packs import Entry, Shelf
+from cumulus_scheduler.backends.pool.packs import PackedFile, Shelf
 
 
 class Journey:
@@ -161,7 +161,7 @@ def test_a_damaged_blob_is_told(tmp_path):
     [("work", "work/../job.json"), ("work", "/work/x"), ("work", "logs/x"), ("records", "destination.json")],
 )
 def test_an_index_cannot_name_a_place_outside_its_part(tmp_path, part, name):
-    Shelf(tmp_path).write_index(part, {name: Entry(0o100644)})
+    Shelf(tmp_path).write_index(part, {name: PackedFile(0o100644)})
 
     with pytest.raises(CumulusError, match="is damaged"):
         Shelf(tmp_path).index(part)
@@ -169,7 +169,7 @@ def test_an_index_cannot_name_a_place_outside_its_part(tmp_path, part, name):
 
 def test_nothing_is_written_through_a_link(tmp_path):
     (tmp_path / "root").mkdir()
-    index = {"work": Entry(0o120777, link=str(tmp_path)), "work/planted": Entry(0o100644)}
+    index = {"work": PackedFile(0o120777, link=str(tmp_path)), "work/planted": PackedFile(0o100644)}
 
     with pytest.raises(CumulusError):
         packs.unpack(index, {}, Shelf(tmp_path), tmp_path / "root")

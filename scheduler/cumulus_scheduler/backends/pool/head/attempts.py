@@ -16,7 +16,7 @@ from cumulus_scheduler.backends.local import changes
 from cumulus_scheduler.backends.local.queue import Queue, decode_request, decode_share, state_of
 from cumulus_scheduler.backends.pool.condor import Ad, CondorError, Head, quoted
 from cumulus_scheduler.backends.pool.configuration import LEASE_SECONDS, UPLOAD_SECONDS
-from cumulus_scheduler.backends.pool.head.machines import Machines, Worker
+from cumulus_scheduler.backends.pool.head.machines import Machines, Workstation
 from cumulus_scheduler.backends.pool.head.roll import Roll
 from cumulus_scheduler.backends.pool.head.store import Store
 from cumulus_scheduler.backends.pool.offer import as_node, checker
@@ -43,14 +43,14 @@ _LONGEST_MATCH_SECONDS = 120
 logger = logging.getLogger("cumulus")
 
 
-class Attempts:
+class PinnedAttempts:
     def __init__(self, head: Role, queue: Queue, store: Store, condor: Head) -> None:
         self._head, self._queue, self._store, self._condor = head, queue, store, condor
         self._vacated: set[int] = set()
         self.unfit: dict[str, frozenset[str]] = {}
         """By job or array, the workers that could not start it."""
 
-    def start(self, job_id: str, share: Share, reason: str, worker: Worker, protection_seconds: float) -> None:
+    def start(self, job_id: str, share: Share, reason: str, worker: Workstation, protection_seconds: float) -> None:
         """If HTCondor does not get it, `settle` finds it lost."""
         if (state := changes.start(self._queue, job_id, share, reason, protection_seconds)) is None:
             return
@@ -105,7 +105,7 @@ class Attempts:
         self._vacated &= {ad["ClusterId"] for ad in ads}
         return [ad["ClusterId"] for ad in unclaimed.values()]
 
-    def _blaming(self, worker: Worker, row: sqlite3.Row, exit: Exit, machines: Machines) -> Exit:
+    def _blaming(self, worker: Workstation, row: sqlite3.Row, exit: Exit, machines: Machines) -> Exit:
         """Keep jobs from a worker that would only swallow them, and let another try what it could not start."""
         if exit.kind == "lost" and not row["stop"] and not self._line(row["job_id"], row["attempt"])["number"]:
             machines.rest(worker.name, _REST_SECONDS, "has just lost a job")
@@ -128,7 +128,7 @@ class Attempts:
     def _files(self, job_id: str, attempt: int) -> AttemptFiles:
         return AttemptFiles(self._store.folder(job_id), attempt)
 
-    def _submit(self, job_id: str, state: lifecycle.JobState, share: Share, reason: str, worker: Worker) -> None:
+    def _submit(self, job_id: str, state: lifecycle.JobState, share: Share, reason: str, worker: Workstation) -> None:
         store, terms = self._store, self._head.terms()
         order, stage = store.order(job_id), store.stage(job_id, state.attempt)
         Shelf(stage).take(store.shelf(job_id))
@@ -166,7 +166,9 @@ class Attempts:
         }
         self._condor.submit(description, folder=stage)
 
-    def _conclude(self, row: sqlite3.Row, exit: Exit, worker: Worker | None, workers: Mapping[str, Worker]) -> None:
+    def _conclude(
+        self, row: sqlite3.Row, exit: Exit, worker: Workstation | None, workers: Mapping[str, Workstation]
+    ) -> None:
         job_id, attempt, folder = row["job_id"], row["attempt"], self._store.folder(row["job_id"])
         cause = row["reason"] if row["stop"] else _leaving(row, worker)
         exit = replace(exit, message=exit.message.replace(TOLD_TO_LEAVE, cause))
@@ -193,7 +195,7 @@ class Attempts:
         logger.info("%s attempt %d: %s", job_id, attempt, transition.events[0][0])
 
 
-def _without_word(row: sqlite3.Row, ad: Ad | None, worker: Worker | None, lost_seconds: float) -> Exit | None:
+def _without_word(row: sqlite3.Row, ad: Ad | None, worker: Workstation | None, lost_seconds: float) -> Exit | None:
     """How an attempt ended that has not said so itself, or None if it goes on."""
     name, seconds = decode_share(row["share"]).node, time.time() - row["started_at"]
     if worker is None:
@@ -213,6 +215,6 @@ def _without_word(row: sqlite3.Row, ad: Ad | None, worker: Worker | None, lost_s
     return Exit("lost", f"was lost on {name}: {why or 'see the logs there, under CUMULUS_HOME/pool/worker/log'}")
 
 
-def _leaving(row: sqlite3.Row, worker: Worker | None) -> str:
+def _leaving(row: sqlite3.Row, worker: Workstation | None) -> str:
     why = (worker.offer.closed or "told it to leave") if worker else "has left the pool"
     return evicted_by(decode_share(row["share"]).node, why)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from cumulus_scheduler.backends.pool.head.machines import Worker
+from cumulus_scheduler.backends.pool.head.machines import Workstation
 from cumulus_scheduler.backends.pool.head.shares import share_out
 from cumulus_scheduler.backends.pool.offer import as_node
 from cumulus_scheduler.placement import Decision, Evict, Request, Running, Start, Wait, Waiting, schedule
@@ -14,7 +14,7 @@ _MOST_NAMED = 3
 
 
 def decide(
-    workers: Sequence[Worker],
+    workers: Sequence[Workstation],
     running: Sequence[Running],
     waiting: Sequence[Waiting],
     *,
@@ -65,7 +65,7 @@ def _for_fair_share(eviction: Evict, owner: Callable[[str], str | None]) -> str:
 class _Absent:
     """Placement knows only of the open workers, and would say that a job can never run."""
 
-    def __init__(self, workers: Sequence[Worker], open_names: Sequence[str]) -> None:
+    def __init__(self, workers: Sequence[Workstation], open_names: Sequence[str]) -> None:
         self._workers, self._open = workers, set(open_names)
         self._reasons: dict[Request, str | None] = {}
 

@@ -20,7 +20,7 @@ logger = logging.getLogger("cumulus")
 
 
 @dataclass(frozen=True)
-class Worker:
+class Workstation:
     name: str
     offer: Offer
     heard_at: float
@@ -67,7 +67,7 @@ class Worker:
 class Machines:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._stored = queue, dict(queue.fact("offers"))
-        self.workers = {name: Worker(name, decode_offer(text), time.time()) for name, text in self._stored.items()}
+        self.workers = {name: Workstation(name, decode_offer(text), time.time()) for name, text in self._stored.items()}
         self.without_images: frozenset[str] = frozenset()
 
     def rest(self, name: str, seconds: float, why: str) -> None:
@@ -81,7 +81,7 @@ class Machines:
                 continue
             try:
                 offer = decode_offer(ad["CumulusOffer"])
-                worker = Worker(name, offer, min(time.time(), ad["LastHeardFrom"]), int(ad["DaemonStartTime"]))
+                worker = Workstation(name, offer, min(time.time(), ad["LastHeardFrom"]), int(ad["DaemonStartTime"]))
             except (CumulusError, ValueError, TypeError, KeyError) as error:
                 logger.warning("Passing over the worker %s: %s", name, error)
                 continue

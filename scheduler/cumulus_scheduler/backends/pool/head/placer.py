@@ -50,7 +50,7 @@ class Placer:
         self._head, self._queue, self.store = head, queue, Store(head)
         self._condor = Head(terms.host, terms.port, head.path / "placer-tokens")
         self.machines = machines.Machines(queue)
-        self._attempts = attempts.Attempts(head, queue, self.store, self._condor)
+        self._attempts = attempts.PinnedAttempts(head, queue, self.store, self._condor)
         self._letters = Letters(queue, self.store, self.machines, terms.name)
         self._publisher = Publisher(queue, self.store, head.home.history)
         self._settings = Settings.load(head.home)

@@ -9,7 +9,7 @@ from pathlib import Path
 from cumulus.storage.files import replacing
 from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.pool.board import HISTORY, JOBS, POOL, JobsBoard, PoolBoard
-from cumulus_scheduler.backends.pool.head.machines import Worker
+from cumulus_scheduler.backends.pool.head.machines import Workstation
 from cumulus_scheduler.backends.pool.head.store import Store
 from cumulus_scheduler.backends.pool.packs import write_compressed
 from cumulus_scheduler.jobs.reports import JobReport, MemberReport
@@ -23,7 +23,7 @@ class Publisher:
         self._reports: dict[str | None, list[JobReport]] = {}
         self._written: dict[Path, object] = {}
 
-    def publish(self, members: Collection[str], workers: Mapping[str, Worker]) -> None:
+    def publish(self, members: Collection[str], workers: Mapping[str, Workstation]) -> None:
         if self._changes != (changes := self._queue.changes):
             self._changes, self._reports = changes, defaultdict(list)
             for report in self._queue.reports():

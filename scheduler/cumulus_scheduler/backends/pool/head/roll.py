@@ -18,7 +18,7 @@ _ADVERTISE = ("READ", "ADVERTISE_STARTD", "ADVERTISE_MASTER")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Invited:
     kind: Kind
     name: str
     token: str = field(repr=False)
@@ -48,10 +48,10 @@ class Roll:
         with self._lock:
             if (entry := self.current(kind).get(name)) is None:
                 if kind == "worker":
-                    entry = Entry(kind, name, self._token(identity("worker", name), _ADVERTISE))
+                    entry = Invited(kind, name, self._token(identity("worker", name), _ADVERTISE))
                 else:
                     own, of_jobs = (self._token(identity(whose, name), _WRITE) for whose in ("member", "jobs"))
-                    entry = Entry(kind, name, own, of_jobs)
+                    entry = Invited(kind, name, own, of_jobs)
                 self._write([*self._entries(), entry])
         return Invitation(kind=kind, name=name, host=terms.host, port=terms.port, token=entry.token)
 
@@ -60,10 +60,10 @@ class Roll:
             if (found := self.current(kind).get(name)) is None:
                 fix = suggest(name, known) if (known := self.current(kind)) else "There is none."
                 raise InputError(kind, name, "has no invitation", fix)
-            gone = Entry(kind, name, found.token, found.jobs_token, is_revoked=True)
+            gone = Invited(kind, name, found.token, found.jobs_token, is_revoked=True)
             self._write([gone if entry == found else entry for entry in self._entries()])
 
-    def current(self, kind: Kind) -> dict[str, Entry]:
+    def current(self, kind: Kind) -> dict[str, Invited]:
         return {entry.name: entry for entry in self._entries() if entry.kind == kind and not entry.is_revoked}
 
     def revoked(self) -> list[str]:
@@ -71,10 +71,10 @@ class Roll:
         tokens = [token for entry in self._entries() if entry.is_revoked for token in (entry.token, entry.jobs_token)]
         return [json.loads(base64.urlsafe_b64decode(f"{token.split('.')[1]}=="))["jti"] for token in tokens if token]
 
-    def _entries(self) -> list[Entry]:
-        return [Entry(**entry) for entry in (read_record(self._path, FORMAT_VERSION) or {}).get("entries", ())]
+    def _entries(self) -> list[Invited]:
+        return [Invited(**entry) for entry in (read_record(self._path, FORMAT_VERSION) or {}).get("entries", ())]
 
-    def _write(self, entries: list[Entry]) -> None:
+    def _write(self, entries: list[Invited]) -> None:
         write_record(self._path, {"entries": list(map(asdict, entries))}, FORMAT_VERSION)
 
     def _token(self, user: str, levels: tuple[str, ...]) -> str:

@@ -17,7 +17,7 @@ _AT_THE_DESKTOP = {"Class=user", "Active=yes", "Remote=no", "IdleHint=no", "Lock
 _GRAPHICAL = {"Type=x11", "Type=wayland"}
 
 
-class Owner:
+class OwnerWatch:
     def __init__(self, worker: Role) -> None:
         self._worker = worker
         self._seen: tuple[float, str] | None = None

@@ -98,7 +98,7 @@ class Sender:
             if part not in self._problems:
                 self._problems[part] = f"its {part} could not be sent to the head: {error}"
                 self._events.note(self._problems[part])
-            if packs.Entry(0) in sent.values():  # What the head has of it is in doubt.
+            if packs.PackedFile(0) in sent.values():  # What the head has of it is in doubt.
                 raise
             return sent
         self._problems.pop(part, None)

@@ -13,7 +13,7 @@ from cumulus_scheduler.backends.local.machine import GpuState
 from cumulus_scheduler.backends.pool.offer import Offer
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.backends.pool.worker.berths import clear_abandoned
-from cumulus_scheduler.backends.pool.worker.owner import Owner
+from cumulus_scheduler.backends.pool.worker.owner import OwnerWatch
 from cumulus_scheduler.backends.pool.worker.site import closed_note, leaving_mark, machine_of
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.environments.images import NoRuntimeError, find_runtime
@@ -26,7 +26,7 @@ _STEP_BYTES = 256 * MIB
 
 
 def watch(worker: Role) -> None:
-    settings, owner, said = Settings.load(worker.home), Owner(worker), None
+    settings, owner, said = Settings.load(worker.home), OwnerWatch(worker), None
     runs_images = not worker.terms().is_confined and _has_runtime(settings)
     threading.Thread(target=_tidy, args=[settings.job_parent], daemon=True).start()
     while True:
