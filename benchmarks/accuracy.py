@@ -98,7 +98,7 @@ def _errors(rows: pd.DataFrame, method: str) -> dict[str, float]:
 
 
 def error_table(rows: pd.DataFrame) -> dict[str, dict[str, dict[str, float]]]:
-    groups = {"all": rows}
+    groups = {"all": rows, "FSDP": rows[rows["sharded"] == 1]}
     for column in ("family", "measures", "source"):
         groups |= {str(name): part for name, part in rows.groupby(column)}
     for method in ("trace", "fitcheck", "accelerate"):
@@ -122,9 +122,9 @@ def bound_table(rows: pd.DataFrame) -> dict[str, dict[str, float]]:
 
 
 def verdict_table(runs: Sequence[MeasuredRun]) -> dict[str, dict[str, int]]:
-    """What the shipped model says of each run on the GPU that it was given."""
+    """What the shipped model says of each run on the GPU that it was given, where that is known."""
     table: dict[str, dict[str, int]] = {}
-    for run in runs:
+    for run in (run for run in runs if run.record["gpu"]):
         verdict = estimation.finish(run.plan, run.footprint, shipped_correction()).verdict(run.plan.gpu.usable_bytes)
         outcome = "ran out of memory" if run.record["oom"] == "true" else "finished"
         for name in (outcome, f"{outcome}, {examples.family(run.plan)}"):

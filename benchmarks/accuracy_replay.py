@@ -31,7 +31,7 @@ _ORDERS = 5
 app = typer.Typer(add_completion=False)
 
 
-def replayed(runs: Sequence[MeasuredRun], rows: pd.DataFrame) -> pd.DataFrame:
+def replayed(runs: Sequence[MeasuredRun], rows: pd.DataFrame, orders: int = _ORDERS) -> pd.DataFrame:
     """A row for each scored run, order and length of history. The shipped model is refitted to the other `rows`."""
     scores = []
     for source in sorted({run.record["source"] for run in runs}):
@@ -52,7 +52,7 @@ def replayed(runs: Sequence[MeasuredRun], rows: pd.DataFrame) -> pd.DataFrame:
             )
             for run in chosen
         ]
-        for seed in range(_ORDERS):
+        for seed in range(orders):
             scores += [{"source": source, **score} for score in _scores(random.Random(seed).sample(site, len(site)))]
     return pd.DataFrame(scores, columns=["source", "family", "measures", "runs", "without trees", "with trees", "held"])
 
@@ -108,9 +108,10 @@ def draw(scores: pd.DataFrame, path: Path) -> None:
 def main(
     table: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The measurements.")],
     source: Annotated[list[str] | None, typer.Option(help="Only this source. May be repeated.")] = None,
+    orders: Annotated[int, typer.Option(min=1, help="How many orders of arrival.")] = _ORDERS,
     plot: Annotated[Path, typer.Option(dir_okay=False, help="Where to draw the plot.")] = Path("accuracy-replay.png"),
 ) -> None:
-    scores = replayed(examples.table_runs(table, source or ()), examples.shipped_examples())
+    scores = replayed(examples.table_runs(table, source or ()), examples.shipped_examples(), orders)
     draw(scores, plot)
     print(pd.DataFrame.from_dict(summary(scores), orient="index").to_string())
 

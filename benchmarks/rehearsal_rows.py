@@ -14,7 +14,7 @@ from cumulus_predictor.rehearsal.request import RehearsalRequest
 Row = dict[str, str]
 
 JOBS = Path(__file__).with_name("rehearsal_jobs")
-_DATA = Path(__file__).parents[1] / "data"
+_TABLE = Path(__file__).parents[1] / "data" / "measurements.csv"
 _SCRIPTS = {
     ("fitcheck", "hf-peft-loop"): "peft_loop.py",
     ("fms-acceleration", "hf-trainer"): "trainer.py",
@@ -35,11 +35,10 @@ _STACKS = {
 
 def measured_rows() -> Iterator[Row]:
     """Those of grades A and B that have a figure, and a stack for which there is a script."""
-    for name in ("measurements.csv", "vit-measurements.csv"):
-        with (_DATA / name).open(newline="", encoding="utf-8") as stream:
-            for number, row in enumerate(csv.DictReader(stream)):
-                if (row["source"], row["stack"]) in _SCRIPTS and row["grade"] in ("A", "B") and row["oom"] == "false":
-                    yield {**row, "id": f"{row['source']}/{number}"}
+    with _TABLE.open(newline="", encoding="utf-8") as stream:
+        for number, row in enumerate(csv.DictReader(stream)):
+            if (row["source"], row["stack"]) in _SCRIPTS and row["grade"] in ("A", "B") and row["oom"] == "false":
+                yield {**row, "id": f"{row['source']}/{number}"}
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,8 @@ class Stage:
     """It keeps the environments, which take some 25 GB, and the models."""
 
     def request(self, row: Row) -> RehearsalRequest:
-        python = self.python(row.get("transformers_version", ""))
-        model = [self.model(row, python)] if "transformers_version" in row else []
+        python = self.python(row["transformers_version"])
+        model = [self.model(row, python)] if row["transformers_version"] else []
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={row['gpu_count']}"]
         command = [python, *(launcher if row["stack"] == "hf-trainer" and row["sharding"] == "fsdp" else [])]
         return RehearsalRequest(

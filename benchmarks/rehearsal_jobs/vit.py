@@ -16,7 +16,7 @@ blocks = {torchvision.models.vision_transformer.EncoderBlock}
 sharding = FSDPStrategy(
     auto_wrap_policy=blocks,
     activation_checkpointing_policy=blocks,
-    cpu_offload=settings["offload"] == "params",
+    cpu_offload=settings["offload"] == "parameters",
     limit_all_gathers=False,  # The default before the release of torch 2.1.
 )
 fabric = lightning.Fabric(strategy=sharding if settings["sharding"] == "fsdp" else "auto", precision=precision)

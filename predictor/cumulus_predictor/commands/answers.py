@@ -3,7 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.catalogue.gpus import COMMON_GPUS, require_gpu
 from cumulus_predictor.commands import report, text, workloads
 from cumulus_predictor.commands.columns import unknown_beside_assumed
-from cumulus_predictor.commands.remedies import remedies
+from cumulus_predictor.commands.remedies import Remedy, remedies
 from cumulus_predictor.commands.trials import Trials
 from cumulus_predictor.estimation import estimate_all
 from cumulus_predictor.kinds.workload import Workload
@@ -53,10 +54,13 @@ def run(options: Mapping[str, Any], *, table: Path | None, factory: str | None, 
         raise CumulusError("--quick is for a table. Leave it out, or add --from FILE.")
     files = {"accelerate": options["accelerate_config"], "deepspeed": options["deepspeed"]}
     if given.get("model", "").lower().endswith(CONFIG_SUFFIXES):
+        from cumulus_predictor.commands.config_edits import with_keys
         from cumulus_predictor.recipes.reading import read_file
 
-        recipe = read_file(Path(given.pop("model")).expanduser(), given, **files)
-        return _answer_one(recipe.workload, None, card, options["advice"], as_json, recipe)
+        read: Callable[..., Recipe] = partial(read_file, Path(given.pop("model")).expanduser(), **files)
+        recipe = read(given)
+        spell = partial(with_keys, tool=recipe.tool, read=read, options=given)
+        return _answer_one(recipe.workload, None, card, options["advice"], as_json, recipe, spell)
     if any(files.values()):
         raise CumulusError("--accelerate-config and --deepspeed go with a YAML config. Otherwise use --sharding.")
     if table:
@@ -84,6 +88,7 @@ def _answer_one(
     advice: bool,
     as_json: bool,
     recipe: "Recipe | None" = None,
+    spell: Callable[[Remedy, Trials], Remedy] = lambda remedy, _: remedy,
 ) -> int:
     (estimate,) = estimate_all([workload], factory=factory)
     if isinstance(estimate, CumulusError):
@@ -99,7 +104,7 @@ def _answer_one(
             typer.echo("Tracing variations of the job, which can take minutes. --no-advice skips that.", err=True)
         tight = trials.largest_batch("tight")
         answer["largest_batch_size"] = {"fits": tight and trials.largest_batch("fits", limit=tight), "tight": tight}
-        answer["remedies"] = [remedy.to_dict() for remedy in remedies(trials)] if too_small else []
+        answer["remedies"] = [spell(remedy, trials).to_dict() for remedy in remedies(trials)] if too_small else []
         if not as_json:
             text.show(list(report.advice(answer)))
     if as_json:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cumulus_predictor.commands.trials import Changes, Trials
@@ -22,6 +22,8 @@ class Change:
     workload: Changes
     saving_bytes: int = 0
     """How much it lowers `allocated_bytes`, given the remedy's other changes."""
+    keys: Changes = field(default_factory=dict)
+    """The same change in a trainer's config, if the job came from one that has keys for it."""
 
     @property
     def options(self) -> str:

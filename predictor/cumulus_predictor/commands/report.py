@@ -1,5 +1,6 @@
 """The answers of `cumulus predict` as text. It shows what `--json` holds, and nothing else."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -79,8 +80,14 @@ def advice(answer: Answer) -> Iterator[str]:
         outcome = "fit" if remedy["verdict"] == "fits" else "run, tightly"
         span = f"{format_size(remedy['minimum_bytes'])} to {format_size(remedy['required_bytes'])}"
         yield f"\nThe cheapest changes to make it {outcome} ({span}):"
-        rows = [(c["description"], _saving(c["saving_bytes"]), c["options"]) for c in remedy["changes"]]
+        rows = [
+            (c["description"], _saving(c["saving_bytes"]), _keys(c["keys"]) or c["options"]) for c in remedy["changes"]
+        ]
         yield from text.columns(rows, indent=2)
+
+
+def _keys(keys: Answer) -> str:
+    return ", ".join(f"{key}: {value if isinstance(value, str) else json.dumps(value)}" for key, value in keys.items())
 
 
 def _saving(size_bytes: int) -> str:

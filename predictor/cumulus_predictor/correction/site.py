@@ -5,18 +5,39 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from cumulus.errors import CumulusError, NewerFormatError
 from cumulus.storage.files import read_as, read_record
 from cumulus.storage.home import Home
+from cumulus.units import GIB
 from cumulus_predictor.correction.evidence import CIRCUMSTANCES, DIMENSIONS, Scope
 from cumulus_predictor.correction.features import QUANTITIES, site_features
 from cumulus_predictor.correction.trees import Trees, log_factor, shipped_correction
 from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, LEARNED, MOST_RUNS_NAMED, PAGED, Estimate
 
-FORMAT_VERSION = 2
-"""Version 1 had trees that applied to every job. It is set aside, and the history is learned from again."""
+FORMAT_VERSION = 3
+"""Version 1 had trees that applied to every job. It is set aside, and the history is learned from again.
+
+Version 2 had no `form`, and its errors are factors.
+"""
+
+Form = Literal["factor", "offset"]
+"""What a site's errors are taken to be: a share of the estimate, or so many bytes whatever the job's size."""
+FORMS: tuple[Form, ...] = ("factor", "offset")
+
+_Result = TypeVar("_Result", bound=Estimate)
+
+_OFFSET_UNIT = 32 * GIB  # Trees give at most log(2), which is then 22 GiB.
+
+
+def error_in(form: Form, measured: int, estimated: int) -> float:
+    return math.log(measured / estimated) if form == "factor" else (measured - estimated) / _OFFSET_UNIT
+
+
+def _with_error(form: Form, estimated: int, error: float) -> int:
+    """An offset at most doubles an estimate, as a factor does."""
+    return round(estimated * math.exp(error) if form == "factor" else estimated + min(estimated, error * _OFFSET_UNIT))
 
 
 @dataclass(frozen=True)
@@ -24,7 +45,7 @@ class SiteRun:
     id: str
     scope: Scope
     errors: dict[str, float]
-    """log(measured / estimated) of each quantity that was measured, before the site's trees."""
+    """In the model's form, of each quantity that was measured, before the site's trees."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +58,13 @@ class _Reach:
 
 @dataclass(frozen=True, kw_only=True)
 class SiteModel:
+    form: Form = "factor"
     trees: Trees = field(default_factory=dict)
     features: list[str] = field(default_factory=list)
     runs: list[SiteRun] = field(default_factory=list)
     """Oldest first."""
     unhelped: list[str] = field(default_factory=list)
-    """The families whose runs, when left out, were predicted no better with the trees."""
+    """The families whose runs, when left out, were predicted worse with the trees."""
     shipped_digest: str = ""
     _reaches: dict[Scope, _Reach] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -50,7 +72,7 @@ class SiteModel:
         stored = {name: value for name, value in vars(self).items() if name != "_reaches"}
         return stored | {"runs": [asdict(run) for run in self.runs]}
 
-    def corrected(self, estimate: Estimate, scope: Scope, settings: Mapping[str, float]) -> Estimate:
+    def corrected(self, estimate: _Result, scope: Scope, settings: Mapping[str, float]) -> _Result:
         """Computed tensors and the bound never go down. Only the cache and half of the context can."""
         if scope not in self._reaches:
             self._reaches[scope] = self._reach(scope)
@@ -58,7 +80,7 @@ class SiteModel:
         for quantity, (lowest, highest) in reach.limits.items():
             known = site_features(quantity, estimate, reach.scope, settings)
             wanted = log_factor(self.trees[quantity], [known.get(name, 0.0) for name in self.features])
-            sizes[quantity] = round(size_of(estimate, quantity) * math.exp(min(highest, max(lowest, wanted))))
+            sizes[quantity] = _with_error(self.form, size_of(estimate, quantity), min(highest, max(lowest, wanted)))
         moved = _moved(estimate, sizes) if sizes else estimate
         return estimate if moved == estimate else replace(moved, learned_from=reach.ids)
 
@@ -86,7 +108,7 @@ def size_of(measured: object, quantity: str) -> int:
     return getattr(measured, f"{quantity}_bytes") or 0
 
 
-def _moved(base: Estimate, sizes: Mapping[str, int]) -> Estimate:
+def _moved(base: _Result, sizes: Mapping[str, int]) -> _Result:
     """A quantity that `sizes` lacks moves with the one inside it."""
     allocated = max(base.allocated_bytes, sizes.get("allocated", 0))
     added = allocated - base.allocated_bytes
@@ -120,8 +142,8 @@ def read_site_model(path: Path) -> SiteModel:
 def _restored(*, runs: list[dict[str, Any]] | None = None, **others: Any) -> SiteModel:
     if runs is None:
         return SiteModel()
-    if not set(others["trees"]) <= set(QUANTITIES):
-        raise ValueError("it has trees for an unknown quantity")
+    if not set(others["trees"]) <= set(QUANTITIES) or others.get("form", "factor") not in FORMS:
+        raise ValueError("it has trees of an unknown quantity or form")
     return SiteModel(runs=[_restored_run(**run) for run in runs], **others)
 
 

@@ -167,6 +167,11 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, rows: int) -> Tensor:
     return x.tape.record(output, (x, weight, bias), (x, weight), scratch=(workspace,))
 
 
+def regrouped(attended: Tensor) -> Tensor:
+    """Of an unmasked query that lies head by head. The flash kernel answers in that order, so its output is copied."""
+    return copy(attended) if attended.tape.plan.may_use_flash and attended.itemsize == 2 else attended
+
+
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     """Flash and memory-efficient attention save their inputs, their output and one fp32 number per head and token.
 

@@ -106,6 +106,7 @@ class Tape:
         self.autocast = plan.autocast_size
         self.cast_weights: dict[Tensor, Tensor] = {}
         self.tracking = plan.training
+        self.is_going_back = False
         self.matrices: list[Matrix] = []
         """The shapes of the trained parameters, those of skipped blocks too."""
         self.crossings: list[Crossing] = []
@@ -285,7 +286,7 @@ class Tape:
         """Visit the operations newest first, as the autograd engine does."""
         if loss.node:
             loss.node.gradient = loss.like()
-        entries = self._entries
+        entries, self.is_going_back = self._entries, True
         while entries:
             entry = entries.pop()
             if isinstance(entry, Operation):

@@ -61,8 +61,12 @@ def _lock(home: Home) -> ProcessLock:
     return ProcessLock(home.predictor / "refit.lock")
 
 
-def _described_profiles() -> int:
-    return sum(bool(profile.workload) for profile in History().profiles())
+def _described_profiles(home: Home) -> int:
+    from cumulus_predictor.experience.rehearsed import rehearsed_jobs
+
+    runs = [(bool(profile.workload), profile.fingerprint) for profile in History(home.history).profiles()]
+    rehearsed = rehearsed_jobs(home, {fingerprint for _, fingerprint in runs})
+    return sum(has_workload or fingerprint in rehearsed for has_workload, fingerprint in runs)
 
 
 def _is_due(home: Home) -> bool:
@@ -75,7 +79,7 @@ def _is_due(home: Home) -> bool:
     except CumulusError:
         seen = 0
     return is_outdated(home) or bool(
-        abs(_described_profiles() - seen) >= max(_FEWEST_NEW_PROFILES, _SMALLEST_GROWTH * seen)
+        abs(_described_profiles(home) - seen) >= max(_FEWEST_NEW_PROFILES, _SMALLEST_GROWTH * seen)
     )
 
 
@@ -85,7 +89,7 @@ def _refit(home: Home) -> "Refit":
 
     check_replaceable()
     # Written first, so that a history which makes the fit fail is not tried again after every job.
-    write_record(home.predictor / "refit.json", {"profiles": _described_profiles()}, FORMAT_VERSION)
+    write_record(home.predictor / "refit.json", {"profiles": _described_profiles(home)}, FORMAT_VERSION)
     if is_outdated(home):
         site_model_path(home).unlink()
     provide_xgboost(home)

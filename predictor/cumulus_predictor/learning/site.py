@@ -7,12 +7,15 @@ from typing import Any
 from cumulus.profiles.history import History
 from cumulus.profiles.profile import Profile
 from cumulus.storage.files import write_record
+from cumulus.storage.home import Home
 from cumulus_predictor import estimation, repeats
 from cumulus_predictor.correction.evidence import Scope, is_described, least_bytes
 from cumulus_predictor.correction.features import QUANTITIES, setting_features
 from cumulus_predictor.correction.site import FORMAT_VERSION, current_site_model, site_model_path, size_of
 from cumulus_predictor.correction.trees import shipped_correction
+from cumulus_predictor.experience.rehearsed import rehearsed_jobs
 from cumulus_predictor.learning.site_trees import FEWEST_WORKLOADS, Example, newest, validated
+from cumulus_predictor.result import Estimate
 
 _NEWEST_PROFILES = 2000
 _ABSURD_RATIO = 3
@@ -46,10 +49,11 @@ def refit() -> Refit:
     """A model that the history no longer supports is removed."""
     profiles = sorted(History().profiles(), key=lambda profile: profile.recorded_at)
     examples = newest(list(_examples(profiles[-_NEWEST_PROFILES:])))
+    count = len({example.id for example in examples})
     if len({example.workload for example in examples}) < FEWEST_WORKLOADS:
         site_model_path().unlink(missing_ok=True)
         reason = f"validation needs finished runs of at least {FEWEST_WORKLOADS} different workloads with known sizes"
-        return Refit(adopted=False, reason=reason, profiles=len(examples))
+        return Refit(adopted=False, reason=reason, profiles=count)
     model, before, after = validated(examples)
     adopted = bool(model.trees) and model != current_site_model()
     if adopted:
@@ -58,23 +62,26 @@ def refit() -> Refit:
         site_model_path().unlink(missing_ok=True)
     reason = "it validates better" if adopted else "nothing is new" if model.trees else "trees validate no better"
     margin = shipped_correction().margin if adopted else None
-    return Refit(
-        adopted=adopted, reason=reason, profiles=len(examples), error_before=before, error_after=after, margin=margin
-    )
+    return Refit(adopted=adopted, reason=reason, profiles=count, error_before=before, error_after=after, margin=margin)
 
 
 def _examples(profiles: Sequence[Profile]) -> Iterator[Example]:
-    """Of the runs that finished, say what they ran, and have figures that are not absurd."""
-    finished = (profile for profile in profiles if profile.complete and not profile.oom)
-    pairs = [(profile, repeats.plan_of(profile)) for profile in finished if repeats.is_plausible(profile)]
-    runs = [(profile, plan) for profile, plan in pairs if plan and is_described(plan)]
-    plans = {plan.workload: plan for _, plan in runs}
+    """Of the runs that finished, say what they ran or were rehearsed, and have figures that are not absurd."""
+    finished = [item for item in profiles if item.complete and not item.oom and repeats.is_plausible(item)]
+    described = {item.id: plan for item in finished if (plan := repeats.plan_of(item)) and is_described(plan)}
+    plans = {plan.workload: plan for plan in described.values()}
     estimates = dict(zip(plans, estimation.unlearned(list(plans.values())), strict=True))
-    for profile, plan in runs:
-        estimate = estimates[plan.workload]
-        if estimate is None or repeats.is_below(profile, least_bytes(plan, estimate.breakdown)):
-            continue
-        measured = {name: size for name in QUANTITIES if (size := size_of(profile, name))}
-        if all(1 / _ABSURD_RATIO < size / size_of(estimate, name) < _ABSURD_RATIO for name, size in measured.items()):
-            settings = setting_features(plan)
-            yield Example(id=profile.id, scope=Scope.of(plan), settings=settings, estimate=estimate, measured=measured)
+    rehearsed = rehearsed_jobs(Home.locate(), {profile.fingerprint for profile in finished})
+    for profile in finished:
+        plan = described.get(profile.id)
+        estimate = estimates[plan.workload] if plan else None
+        if plan and estimate and not repeats.is_below(profile, least_bytes(plan, estimate.breakdown)):
+            yield from _example(profile, estimate, Scope.of(plan), setting_features(plan))
+        if job := rehearsed.get(profile.fingerprint):
+            yield from _example(profile, job.estimate, job.scope, {})
+
+
+def _example(profile: Profile, estimate: Estimate, scope: Scope, settings: dict[str, float]) -> Iterator[Example]:
+    measured = {name: size for name in QUANTITIES if (size := size_of(profile, name))}
+    if all(size / _ABSURD_RATIO < size_of(estimate, name) < size * _ABSURD_RATIO for name, size in measured.items()):
+        yield Example(id=profile.id, scope=scope, settings=settings, estimate=estimate, measured=measured)

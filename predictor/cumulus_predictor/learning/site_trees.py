@@ -1,6 +1,5 @@
 """Fits trees to a site's runs, and keeps them for the families that they help."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import xgboost
 
 from cumulus_predictor.correction.evidence import Scope
 from cumulus_predictor.correction.features import QUANTITIES, site_features
-from cumulus_predictor.correction.site import SiteModel, SiteRun, size_of
+from cumulus_predictor.correction.site import FORMS, Form, SiteModel, SiteRun, error_in, size_of
 from cumulus_predictor.correction.trees import shipped_correction
 from cumulus_predictor.learning.fit import to_trees
 from cumulus_predictor.result import Estimate
@@ -22,6 +21,8 @@ NEWEST_OF_A_SCOPE = 24
 
 _FOLDS = 5
 _LARGEST_COUNTED_ERROR = 0.5
+# Smaller gains in the mean error are mostly chance. A family that gains much keeps the trees though the site does not.
+_LEAST_GAIN, _LEAST_GAIN_ALONE = 0.004, 0.02
 _ROUNDS = 30
 _SETTINGS = {
     "objective": "reg:absoluteerror",
@@ -48,8 +49,13 @@ class Example:
         """Ranks and repeats of one job are near copies, so they are left out together."""
         return self.scope.family, self.estimate.allocated_bytes
 
-    def errors(self, estimate: Estimate) -> dict[str, float]:
-        return {name: math.log(size / size_of(estimate, name)) for name, size in self.measured.items()}
+    def errors(self, form: Form) -> dict[str, float]:
+        return {name: error_in(form, size, size_of(self.estimate, name)) for name, size in self.measured.items()}
+
+    def miss(self, estimate: Estimate) -> float:
+        """On the outermost quantity that was measured, since that is what a GPU must hold."""
+        name = max(self.measured, key=QUANTITIES.index)
+        return min(_LARGEST_COUNTED_ERROR, abs(error_in("factor", self.measured[name], size_of(estimate, name))))
 
     def corrected(self, model: SiteModel) -> Estimate:
         return model.corrected(self.estimate, self.scope, self.settings)
@@ -66,27 +72,29 @@ def newest(examples: Sequence[Example]) -> list[Example]:
 
 def validated(examples: Sequence[Example]) -> tuple[SiteModel, float, float]:
     """The model, and the mean error on runs left out without it and with it. Needs `FEWEST_WORKLOADS`."""
+    misses = {form: _left_out_misses(examples, form) for form in FORMS}
+    form = min(FORMS, key=lambda form: sum(misses[form]))
+    before = [item.miss(item.estimate) for item in examples]
+    gains: defaultdict[str, list[float]] = defaultdict(list)
+    for item, without, with_trees in zip(examples, before, misses[form], strict=True):
+        gains[item.scope.family].append(without - with_trees)
+    least = 0 if fmean(before) - fmean(misses[form]) >= _LEAST_GAIN else _LEAST_GAIN_ALONE
+    unhelped = sorted(family for family, own in gains.items() if fmean(own) < least)
+    model = SiteModel() if len(unhelped) == len(gains) else replace(fitted(examples, form), unhelped=unhelped)
+    gained = sum(sum(own) for family, own in gains.items() if family not in unhelped)
+    return model, fmean(before), fmean(before) - gained / len(examples)
+
+
+def _left_out_misses(examples: Sequence[Example], form: Form) -> list[float]:
     folds = {workload: index % _FOLDS for index, workload in enumerate(sorted({item.workload for item in examples}))}
-    before: defaultdict[str, list[float]] = defaultdict(list)
-    after: defaultdict[str, list[float]] = defaultdict(list)
-    for fold in set(folds.values()):
-        model = fitted([item for item in examples if folds[item.workload] != fold])
-        for item in (item for item in examples if folds[item.workload] == fold):
-            before[item.scope.family] += _counted(item.errors(item.estimate))
-            after[item.scope.family] += _counted(item.errors(item.corrected(model)))
-    unhelped = sorted(family for family in before if sum(after[family]) >= sum(before[family]))
-    after.update({family: before[family] for family in unhelped})
-    model = SiteModel() if len(unhelped) == len(before) else replace(fitted(examples), unhelped=unhelped)
-    error_before, error_after = (fmean(e for part in errors.values() for e in part) for errors in (before, after))
-    return model, error_before, error_after
+    models = {
+        fold: fitted([item for item in examples if folds[item.workload] != fold], form) for fold in set(folds.values())
+    }
+    return [item.miss(item.corrected(models[folds[item.workload]])) for item in examples]
 
 
-def _counted(errors: dict[str, float]) -> list[float]:
-    return [min(abs(error), _LARGEST_COUNTED_ERROR) for error in errors.values()]
-
-
-def fitted(examples: Sequence[Example]) -> SiteModel:
-    runs = [SiteRun(item.id, item.scope, item.errors(item.estimate)) for item in examples]
+def fitted(examples: Sequence[Example], form: Form) -> SiteModel:
+    runs = [SiteRun(item.id, item.scope, item.errors(form)) for item in examples]
     rows = {
         quantity: [
             (site_features(quantity, item.estimate, item.scope, item.settings), run.errors[quantity])
@@ -102,4 +110,5 @@ def fitted(examples: Sequence[Example]) -> SiteModel:
             values = np.array([[known.get(name, 0.0) for name in names] for known, _ in own], dtype=float)
             data = xgboost.DMatrix(values, label=[error for _, error in own], nthread=1)
             trees[quantity] = to_trees(xgboost.train(_SETTINGS, data, _ROUNDS))
-    return SiteModel(trees=trees, features=names, runs=runs, shipped_digest=shipped_correction().shipped_digest)
+    digest = shipped_correction().shipped_digest
+    return SiteModel(form=form, trees=trees, features=names, runs=runs, shipped_digest=digest)

@@ -100,6 +100,8 @@ class Plan:
         self.workspace_bytes = self.gpu.workspace_bytes
         self.groups_keys = self.transformers >= (4, 54) and self.gpu.capability >= (8, 0)
         """Whether SDPA gets grouped keys as they are. Older cards have no kernel for that, so they must be repeated."""
+        self.may_use_flash = self.attention == "sdpa" and self.gpu.capability >= (8, 0)
+        """Whether SDPA takes its flash kernel for 16 bits without a mask. That lays the output out like the query."""
         self.caches_casts = self.habits.caches_casts or self.torch < (2, 10)
         """Beside an older torch, Lightning may be too old to turn that cache off."""
         self.cache_copies = self.transformers >= (4, 56)

@@ -16,14 +16,20 @@ _PACKAGES = {AXOLOTL: "axolotl", LLAMA_FACTORY: "llamafactory", TRL: "trl"}
 
 
 def read_file(
-    path: Path, options: Mapping[str, Any], *, accelerate: str | None = None, deepspeed: str | None = None
+    path: Path,
+    options: Mapping[str, Any],
+    *,
+    accelerate: str | None = None,
+    deepspeed: str | None = None,
+    edits: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """`options` are fields of the workload. They and the two files replace what the config says.
+    """`options` are fields of the workload. They, the two files and the keys in `edits` replace what the config says.
 
     A relative path is looked for in the working folder, as the tools do, and then beside the config.
     """
     keys = Keys.from_file(path)
     tool = _tool_of(keys, path)
+    keys.override(edits or {}, path.name)
     task = str(options.get("objective") or trl.likely_task(keys)).lower() if tool == TRL else ""
     overrides = {"deepspeed": deepspeed} if deepspeed else {}
     flags = {"accelerate_config": accelerate} if accelerate else {}

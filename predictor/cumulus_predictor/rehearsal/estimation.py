@@ -8,7 +8,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from cumulus.storage.home import Home
+from cumulus_predictor.correction.site import current_site_model
 from cumulus_predictor.correction.trees import Correction, log_factor, spread
+from cumulus_predictor.experience.rehearsed import RehearsedJob
 from cumulus_predictor.memory.allocator import replay, smallest_capacity
 from cumulus_predictor.rehearsal.caveats import caveats, is_complete
 from cumulus_predictor.rehearsal.correction import Rehearsed, shipped_correction
@@ -40,12 +43,26 @@ def rehearse(command: Sequence[str], **options: Any) -> Rehearsal:
 
 def rehearse_request(request: RehearsalRequest) -> Rehearsal:
     rehearsed = Rehearsed.of(observe(request), request.stand_in)
-    result = finish(rehearsed, request, shipped_correction())
+    result = _learned(finish(rehearsed, request, shipped_correction()), rehearsed, request)
     if request.plot is not None:
         from cumulus_predictor.rehearsal.plot import draw
 
         draw(rehearsed.observation.timeline, result, Path(request.plot))
     return result
+
+
+def _learned(result: Rehearsal, rehearsed: Rehearsed, request: RehearsalRequest) -> Rehearsal:
+    seen, home = rehearsed.observation, request.home or Home.locate()
+    ranks = "sharded" if rehearsed.is_sharded else "ddp" if seen.uses_nccl else "none"
+    job = RehearsedJob(
+        estimate=result,
+        stack=f"rehearsed {'training' if seen.backward_passes else 'inference'} {ranks}",
+        gpu=request.card.model if request.card else None,
+        torch=".".join(seen.torch_version.split(".")[:2]),
+    )
+    if request.fingerprint and result.is_complete:
+        job.remember(home, request.fingerprint)
+    return job.corrected(result, current_site_model(home))
 
 
 def finish(rehearsed: Rehearsed, request: RehearsalRequest, correction: Correction) -> Rehearsal:

@@ -44,6 +44,8 @@ class RehearsalRequest:
     allow_network: bool = False
     unconfined: bool = False
     home: Home | None = None
+    fingerprint: str | None = None
+    """Of the job that this sizes. The site's trees learn from its measured runs what rehearsals miss."""
 
     def __post_init__(self) -> None:
         words = self.command
@@ -64,6 +66,8 @@ class RehearsalRequest:
                 raise InputError(name, os.fspath(path), "cannot be written", "Name a file in a folder that exists.")
         if self.plot is not None and Path(self.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError("plot", os.fspath(self.plot), "is not a picture's name", "End it in .png, .svg or .pdf.")
+        if self.fingerprint is not None and not str(self.fingerprint).isalnum():
+            raise InputError("fingerprint", self.fingerprint, "is not a job's", "Use letters and digits.")
         _ = self.card, self.seconds, self.ram_bytes
 
     @property

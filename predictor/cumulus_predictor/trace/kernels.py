@@ -22,7 +22,7 @@ _IN_FP32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rs
     upsample_bicubic2d upsample_nearest2d.vec"""
 _TO_FP32_UNLESS_TOLD = "softmax.int log_softmax.int cumprod cumsum prod sum sum.dim_IntList linalg_vector_norm"
 
-settings = {"groups_keys": True}
+settings = {"groups_keys": True, "may_use_flash": True}
 """What differs between the jobs that one process traces."""
 _libraries: list[torch.library.Library] = []
 _cast_weights: dict[torch.Tensor, torch.Tensor] = {}
@@ -164,11 +164,13 @@ def _rms_norm(x: torch.Tensor, _shape: Any, weight: torch.Tensor | None = None, 
 
 
 class _FusedAttention(torch.autograd.Function):
-    """The tensors of the flash and memory-efficient kernels, which lay heads out within tokens."""
+    """The tensors of the flash and memory-efficient kernels. Only the first may not lay heads out within tokens."""
 
     @staticmethod
     def forward(context: Any, query: Any, key: Any, value: Any, mask: torch.Tensor | None) -> Any:
-        output = _by_token(query, value.shape[-1])
+        is_flash = settings["may_use_flash"] and mask is None and query.element_size() == 2
+        is_by_head = is_flash and query.is_contiguous() and query.shape[-1] == value.shape[-1]
+        output = torch.empty_like(query) if is_by_head else _by_token(query, value.shape[-1])
         context.save_for_backward(
             query, key, value, mask, output, query.new_empty(query.shape[:-1], dtype=torch.float32)
         )

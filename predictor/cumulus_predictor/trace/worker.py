@@ -40,6 +40,7 @@ _KINDS = {"forward": ACTIVATIONS, "backward": BACKWARD_SCRATCH, "optimizer": OPT
 
 def trace(plan: Plan) -> Timeline:
     kernels.settings["groups_keys"] = plan.groups_keys or plan.attention == "flash"
+    kernels.settings["may_use_flash"] = plan.may_use_flash
     job = build_job(plan, "meta")
     recorder = Recorder()
     timeline = recorder.timeline

@@ -84,7 +84,7 @@ class Rehearser:
         command = self._command(task)
         path = self._home.cache / "rehearsals" / f"{_key(task, fingerprint, command, gpu)}.json"
         if (result := _cached(path)) is None:
-            result = self._rehearse(task, command, gpu)
+            result = self._rehearse(task, fingerprint, command, gpu)
             if not result.is_complete:
                 raise CumulusError(result.notes[0])
             write_record(path, result.to_dict(), FORMAT_VERSION)
@@ -96,7 +96,7 @@ class Rehearser:
             result = replace(result, notes=(*result.notes, note))
         return replace(result, required_bytes=result.required_bytes + larger_context)
 
-    def _rehearse(self, task: JobSpec, command: list[str], gpu: GpuModel | None) -> Rehearsal:
+    def _rehearse(self, task: JobSpec, fingerprint: str, command: list[str], gpu: GpuModel | None) -> Rehearsal:
         if (count := self._count) >= MOST_REHEARSALS:
             raise CumulusError(f"one submission rehearses at most {MOST_REHEARSALS} different tasks")
         self._count = count + 1
@@ -121,6 +121,7 @@ class Rehearser:
                 env=variables,
                 time_limit=self._settings.rehearsal_time_limit,
                 home=self._home,
+                fingerprint=fingerprint,
             )
 
     @cached_property

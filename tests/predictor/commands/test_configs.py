@@ -4,6 +4,7 @@ import codecs
 from pathlib import Path
 
 import pytest
+import yaml
 
 LORA = "base_model: small\nadapter: lora\nlora_r: 8\nmicro_batch_size: 4\nsequence_len: 1024\nsdp_attention: true\n"
 AS_OPTIONS = (
@@ -46,6 +47,36 @@ def test_a_key_that_is_not_modelled_is_named_and_widens_the_bound_in_the_advice_
     shown = cumulus("predict job.yml --gpu 8Gi --no-advice").out
     for part in ("peft_use_dora in job.yml", "`cumulus rehearse -- axolotl train job.yml`", "may change that"):
         assert part in shown
+
+
+@pytest.mark.parametrize("gpu", ["4Gi", "2Gi"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "base_model: small\nmicro_batch_size: 16\nsequence_len: 1024\n",
+        "model_name_or_path: small\nfinetuning_type: full\ncutoff_len: 1024\nper_device_train_batch_size: 16\n",
+        "model_name_or_path: small\nper_device_train_batch_size: 16\ngradient_checkpointing: false\n",
+    ],
+    ids=["axolotl", "LLaMA-Factory", "TRL"],
+)
+def test_a_remedy_names_keys_and_the_config_with_those_gets_its_figures(cumulus, text, gpu):
+    remedies = predicted(cumulus, text, "--json", "--gpu", gpu).json["remedies"]
+    assert remedies
+    for remedy in remedies:
+        edits = {key: value for change in remedy["changes"] for key, value in change["keys"].items()}
+        rest = " ".join(change["options"] for change in remedy["changes"] if not change["keys"]).split()
+        edited = yaml.safe_dump(yaml.safe_load(text) | edits)
+        after = predicted(cumulus, edited, "--json", "--no-advice", "--gpu", gpu, *rest).json
+        # LLaMA-Factory has no key that would load this model, which is stored in fp32, in 16 bits.
+        assert edits or ("finetuning_type" in text and "--weights-dtype" in rest)
+        assert (after["verdict"], after["required_bytes"]) == (remedy["verdict"], remedy["required_bytes"])
+
+
+def test_a_remedy_names_the_option_where_one_hides_the_configs_key(cumulus):
+    assert "micro_batch_size: " in predicted(cumulus, LORA.replace("size: 4", "size: 64"), "--gpu", "4Gi").out
+    shown = predicted(cumulus, LORA, "--gpu", "4Gi", "-b", 64).out
+    assert "--batch-size" in shown
+    assert "micro_batch_size: " not in shown
 
 
 def test_no_value_of_an_unknown_key_is_shown(cumulus):

@@ -11,7 +11,7 @@ from cumulus.units import GIB
 from cumulus_predictor import Workload, estimate
 from cumulus_predictor.correction.evidence import Scope
 from cumulus_predictor.correction.features import QUANTITIES
-from cumulus_predictor.correction.site import SiteModel, SiteRun
+from cumulus_predictor.correction.site import FORMS, SiteModel, SiteRun
 from cumulus_predictor.estimation import unlearned
 from cumulus_predictor.learning.refitting import forget, refit_now
 from cumulus_predictor.plan import Plan
@@ -76,11 +76,22 @@ def test_a_family_that_was_right_is_not_moved_by_another():
     assert estimate(other) == computed(other)
 
 
+def test_a_larger_context_is_learned_as_so_many_bytes_and_not_as_a_share():
+    assert learn([ran(job(size), device_bytes=computed(job(size)).device_bytes + GIB) for size in range(1, 7)]).adopted
+    assert estimate(job(64)).device_bytes - computed(job(64)).device_bytes == pytest.approx(GIB, rel=0.02)
+
+
+def test_scatter_around_the_estimates_teaches_nothing():
+    draw = random.Random(0)
+    assert not learn([ran(job(size), draw.uniform(0.99, 1.01)) for size in range(1, 13)]).adopted
+
+
 def test_no_trees_can_break_an_estimates_floors():
     draw, scope, base = random.Random(0), Scope.of(Plan(job(4))), computed(job(4))
     for _ in range(300):
         errors = {name: draw.uniform(-1, 1) for name in draw.sample(QUANTITIES, draw.randint(1, 3))}
-        model = SiteModel(trees={name: [error] for name, error in errors.items()}, runs=[SiteRun("run", scope, errors)])
+        trees = {name: [error] for name, error in errors.items()}
+        model = SiteModel(form=draw.choice(FORMS), trees=trees, runs=[SiteRun("run", scope, errors)])
         moved = model.corrected(base, scope, {})
         assert base.allocated_bytes <= moved.allocated_bytes <= moved.reserved_bytes < moved.device_bytes
         assert moved.allocated_bytes < moved.minimum_bytes <= moved.device_bytes < moved.required_bytes

@@ -118,6 +118,8 @@ def _joint_attention(context: _Context, x: Tensor, text: Tensor, last: bool) -> 
     for index in range(3):
         parts[index] = ops.concatenate(text_parts[index], parts[index], rows=True)
     attended = _rotate_and_attend(context, parts)
+    if not context.rotary_table:  # SD 3 joins the two head by head.
+        attended = ops.regrouped(attended)
     image_rows, text_rows = ops.part(attended, x.rows, x.width), ops.part(attended, text.rows, x.width)
     if x.tape.plan.batched:  # Only one sample's slice is contiguous.
         image_rows, text_rows = ops.copy(image_rows), ops.copy(text_rows)

@@ -7,6 +7,8 @@ from cumulus_predictor.formula.tape import Tensor
 from cumulus_predictor.kinds.language.shapes import Shape
 from cumulus_predictor.memory.timeline import KV_CACHE
 
+_QUERY_IS_A_VIEW_FROM = {"opt": (4, 49), "biogpt": (4, 52)}
+
 
 @dataclass(frozen=True)
 class Context:
@@ -59,7 +61,8 @@ def _cached(cache: list[Tensor], key: Tensor, value: Tensor) -> tuple[Tensor, Te
         key, value = ops.copy(key), ops.copy(value)
     if not tape.plan.training:
         tape.timeline.kinds[key.number] = tape.timeline.kinds[value.number] = KV_CACHE
-    cache += [key, value]
+    if not tape.is_going_back:
+        cache += [key, value]
     return key, value
 
 
@@ -90,7 +93,10 @@ def _fused(context: Context, query: Tensor, key: Tensor, value: Tensor) -> Tenso
             mask = ops.copy(context.position_bias)
         if mask:  # The kernel takes an additive mask in the query's type, so a boolean one is converted in each layer.
             mask = ops.cast(mask, query.itemsize)
-    return ops.fused_attention(query, key, value, shape.heads, mask)
+    attended = ops.fused_attention(query, key, value, shape.heads, mask)
+    # Joining a partly rotated query puts it in the order of its heads, and so did two older models' `contiguous`.
+    is_by_head = 0 < shape.rotary < 1 or plan.transformers < _QUERY_IS_A_VIEW_FROM.get(shape.family, (0, 0))
+    return ops.regrouped(attended) if is_by_head and not mask else attended
 
 
 def _unfused(context: Context, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -79,7 +79,10 @@ def _forward(tape: Tape, shape: Shape) -> tuple[Tensor, object]:
     tape.kind = LOGITS
     loss, logits = _head(shape, hidden, table)
     tape.kind = ACTIVATIONS
-    return loss, (logits, cache, memory, tokens)
+    cached = [*(cache or ())]
+    if cache:  # Checkpointed blocks hold on to the list, but only the outputs hold its tensors.
+        cache.clear()
+    return loss, (logits, cached, memory, tokens)
 
 
 def _saved(name: str, weight: Tensor) -> Tensor:
@@ -165,7 +168,7 @@ def _context(shape: Shape, x: Tensor, length: int, cache: list[Tensor] | None) -
         buckets, values = Tensor(tape, length, length, INDEX), tape.parameter(32, shape.heads)
         bias = tape.record(Tensor(tape, length * length, shape.heads, values.itemsize), (values,), buckets)
         bias = _with_mask(ops.reshape(bias, shape.heads * length, length))
-    table_size = FP32 if shape.family == "gpt_neox" and plan.transformers < (4, 42) else x.itemsize
+    table_size = FP32 if shape.family == "gpt_neox" and plan.transformers < (4, 45) else x.itemsize
     table = Tensor(tape, 2 * length, shape.head_size, table_size) if shape.rotary else None
     return Context(shape, length, mask, table, bias, cache)
 

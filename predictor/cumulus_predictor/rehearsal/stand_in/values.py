@@ -51,6 +51,10 @@ class Kernel:
             self._before_transfer(*args[:2])
         elif name == "_amp_foreach_non_finite_check_and_unscale_" and not self.computes_everything:
             return None  # The gradients count as finite, or a GradScaler would never step.
+        elif name == "pow" and not isinstance(args[0], Tensor):
+            # PyTorch's kernel would wrap the base on the GPU, and such a tensor cannot pass through Python.
+            base = torch.full((), args[0], dtype=torch.result_type(args[1], args[0]), device=args[1].device)
+            return torch.pow(base, args[1], **kwargs)
         _thread.depth += 1
         try:
             return self._read(args, kwargs) if name in _READS else self._write(args, kwargs)

@@ -8,6 +8,7 @@ import torch
 OPERATIONS = [
     lambda x: x * 3 - 1,
     lambda x: x % 7,
+    lambda x: 2 ** (x % 5),
     lambda x: x.clone().add_(x),
     lambda x: x.cumsum(0) % 50,
     lambda x: x[x % 2 == 0],
