@@ -1,6 +1,5 @@
 """`CumulusJob`: checkpoint and resume for a hand-written training loop."""
 
-import inspect
 import itertools
 import logging
 import os
@@ -98,7 +97,7 @@ class CumulusJob:
             epochs = range(epochs)
         seconds = max(self._save_every_seconds, sys.float_info.min)
         options = SavingOptions.checked(name=name, every_n_steps=every_n_steps, every_seconds=seconds)
-        caller = inspect.stack(context=0)[1].frame
+        caller = sys._getframe(1)
         return self._iterate(EpochLoop(self._run, _script, options, loader, parts, caller), epochs)
 
     def _iterate(self, loop: "EpochLoop", epochs: Iterable[Any]) -> Iterator[tuple[Any, "EpochBatches"]]:
