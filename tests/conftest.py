@@ -1,10 +1,13 @@
 import ctypes
+import gc
 import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+
+from warm import QUICK_START, Warm
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,6 +30,17 @@ def pytest_itemcollected(item):
     named = item.callspec.params.get("fixture") if hasattr(item, "callspec") else None
     if SYSTEM_FIXTURES.intersection([*item.fixturenames, named]):
         item.add_marker("system")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests' modules import stays to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -64,6 +78,13 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def quick_processes(request, monkeypatch):
+    """Not where GPU memory is measured, which depends on when garbage is collected."""
+    if not any(map(request.node.get_closest_marker, ("cuda", "cuda_build"))):
+        monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{QUICK_START}")
+
+
+@pytest.fixture(autouse=True)
 def cuda_python(request, monkeypatch):
     """For a test that is marked `cuda_build`, it is the `python` on PATH."""
     if not request.node.get_closest_marker("cuda_build"):
@@ -97,8 +118,6 @@ def listed_processes():
 @pytest.fixture
 def warm(tmp_path):
     """Starts scripts without the seconds that importing torch and Lightning takes, and ends them after the test."""
-    from warm import Warm
-
     scripts = Warm(tmp_path)
     yield scripts
     scripts.close()

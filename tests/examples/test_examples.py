@@ -29,7 +29,7 @@ class Example:
         has_job_file = (self.cluster.folder / "job.yaml").exists()
         environment = dict(os.environ)
         if evict_after:
-            environment["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('pause')}"
+            environment["PYTHONPATH"] = f"{Path(__file__).with_name('pause')}{os.pathsep}{environment['PYTHONPATH']}"
             environment.update({"PAUSE_AFTER": evict_after, **({} if has_job_file else {"PAUSE_FOR_GOOD": "1"})})
         command = ["-m", "cumulus_scheduler", "submit", "job.yaml"] if has_job_file else ["submit.py", *arguments]
         process = subprocess.Popen(

@@ -18,6 +18,7 @@ from playwright.sync_api import expect
 from cumulus.storage.home import Home
 from mlflow_runs import prepare_database, runs
 from waiting import until
+from warm import QUICK_START
 
 pytestmark = pytest.mark.xdist_group("first steps")
 
@@ -54,7 +55,8 @@ def installed(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("install")
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, pytestconfig.rootpath]
     subprocess.run(build, check=True, capture_output=True)
-    return install(*folder.glob("*.whl"), sys.executable)
+    program, environment = install(*folder.glob("*.whl"), sys.executable)
+    return program, {**environment, "PYTHONPATH": QUICK_START}
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,12 @@ from pathlib import Path
 
 from waiting import until
 
+QUICK_START = str(Path(__file__).with_name("startup"))
+"""On PYTHONPATH, it speeds up the processes that cannot be forked."""
+
 _context = multiprocessing.get_context("forkserver")
-# Building the first optimizer imports torch._dynamo, which takes seconds too.
-_context.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "transformers.trainer", "peft"])
+# The server has only PYTHONPATH to find this by.
+_context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def _become(script, arguments, environment, folder, log):

@@ -4,6 +4,10 @@ import builtins
 import os
 import signal
 import time
+from contextlib import suppress
+
+with suppress(ImportError):  # This file hides the one that would import it.
+    import quick_start  # noqa: F401
 
 _print = builtins.print
 
