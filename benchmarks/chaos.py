@@ -3,7 +3,8 @@
     python -m benchmarks.chaos --jobs 200 --faults 500 --seed 1
 
 The seed fixes the jobs and the draws of faults, and the machine's timing decides what each one strikes. The disk that
-gets filled is a tmpfs in a mount namespace of the benchmark's own. The exit status is 1 if anything went wrong.
+gets filled is a tmpfs in a mount namespace of the benchmark's own. The jobs that run out of memory do so
+on the stand-in GPU, with the CUDA build of PyTorch that CUDA_PYTHON names. The exit status is 1 if anything went wrong.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from benchmarks.scratch import processes_of, scratch_home, wait_for
 from cumulus.tracking import mlflow_store
 from cumulus.tracking.shipper import ship
 from cumulus_scheduler.client import CumulusClient
+from cumulus_scheduler.jobs.attempts import read_exits
 
 _SCRIPTS = Path(__file__).with_name("chaos_jobs")
 _BUG = "this script has a bug"
@@ -36,6 +38,9 @@ _KINDS = {
     "loop on two ranks": (22, "loop.py", 2),
     "Lightning": (5, "fit.py", 1),
     "Lightning on two ranks": (3, "fit.py", 2),
+    "transformers": (3, "trainer.py", 1),
+    "shell line": (15, "loop.py", 1),
+    "out of memory": (3, "hungry.py", 1),
 }
 _VIOLATIONS = ("wrong_result", "wrong_cause", "lost", "doubled", "left_running", "overbooked", "wrong_in_mlflow")
 
@@ -64,6 +69,7 @@ class Chaos:
         self._counts["wrong_in_mlflow"] = self._count_wrong_runs()
         return {
             "jobs": Counter(mix),
+            "requeued for memory": sum(map(self._times_out_of_memory, self._jobs)),
             "attempts": sum(self._client.get_job(job_id).attempt for job_id in self._jobs),
             "faults": {**self._struck, "all": self._struck.total()},
             "outcomes": self._counts,
@@ -71,17 +77,23 @@ class Chaos:
             "gpus": "simulated",
         }
 
+    def _times_out_of_memory(self, job_id: str) -> int:
+        exits = read_exits(self._client.folder(job_id), self._client.get_job(job_id).attempt)
+        return sum(exit.kind == "oom" for exit in exits)
+
     def _submit(self, kind: str, seed: int) -> str:
         _, script, ranks = _KINDS[kind]
+        is_line = kind == "shell line"
         return self._client.submit(
-            _SCRIPTS / script,
+            None if is_line else _SCRIPTS / script,
+            command=f'echo begins && python {script} "$@" | cat' if is_line else [],
             project=_SCRIPTS,
             cwd=_SCRIPTS,
             name=kind,
             args=[str(seed), _BUG] if kind == "buggy" else [str(seed)],
             env={"CHAOS_LEDGER": str(self._ledger)},
             gpu_count=ranks,
-            vram_gb=self._plans.choice([6, 10, 14]),
+            vram_gb=self._plans.choice([6, 10] if kind == "out of memory" else [6, 10, 14]),
             priority=self._plans.choice([2, 5, 5, 8]),
         ).job_id
 
@@ -152,6 +164,8 @@ def main() -> None:
     parser.add_argument("--kind", action="append", choices=_KINDS, help="only these kinds of job")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if "out of memory" in (options.kind or _KINDS) and "CUDA_PYTHON" not in os.environ:
+        parser.error("set CUDA_PYTHON, as to the .venv-cuda/bin/python that `make test-cuda` makes, or choose kinds")
     if not options.in_namespace:
         again = [sys.executable, "-m", "benchmarks.chaos", "--in-namespace", *sys.argv[1:]]
         os.execvp("unshare", ["unshare", "--user", "--map-root-user", "--mount", *again])
