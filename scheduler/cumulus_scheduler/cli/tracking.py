@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from functools import partial
 from typing import Annotated
 
@@ -53,7 +52,9 @@ def ui(
     options = [*stores, "--host", host, "--port", str(port), "--workers", "1", "--uvicorn-opts=--no-access-log"]
     if entry_points(group="mlflow.app", name="cumulus"):  # A source tree that is not installed has none.
         options += ["--app-name", "cumulus"]
-    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
+    from mlflow.cli import cli  # In this process, which has spent seconds on importing MLflow already.
+
+    cli.main(["server", *options], prog_name="mlflow")
 
 
 @app.command()
