@@ -113,9 +113,8 @@ class PoolBackend(Backend):
     def is_under_way(self, report: JobReport) -> bool:
         """Whether more is to come of it, for MLflow. A job that another home submitted is that home's to ship."""
         folder = JobFolder.of(self._home, report.job_id)
-        if not report.status.is_final:
-            return folder.first.record.exists()
-        return folder.record.exists() and bool(_lacking(folder, TRACKED))
+        has_news = report.attempt or not report.status.is_final or folder.record.exists()
+        return bool(has_news and _lacking(folder, TRACKED)) and folder.first.record.exists()
 
     def fetch(self, job_id: str, parts: Sequence[Part]) -> JobFolder:
         write_task(folder := JobFolder.of(self._home, job_id))

@@ -179,3 +179,16 @@ def test_a_broken_worker_does_not_swallow_jobs(member):
 
     assert {task.nodes[0] for task in member.client.list_jobs(job.job_id)} == {"desk"}
     assert any("was lost on broken" in story(member, task) for task in job.task_ids)
+
+
+def test_a_job_moves_when_its_gpu_is_no_longer_lent_and_a_large_array_is_cancelled_whole(member):
+    with member.pool.further_worker("two", 'simulated_gpus = [48, 48]\nallowed_gpus = ["0"]') as worker:
+        job_id = member.occupy(vram_gb=40)
+        array = member.submit("", vram_gb=40, array=1000, priority=1)
+
+        worker.home.settings.write_text('simulated_gpus = [48, 48]\nallowed_gpus = ["1"]')
+
+        member.wait_until(job_id, lambda job: (job.attempt, job.gpus) == (2, ["sim-1"]))
+        assert member.client.cancel(array) == "cancelled"
+        member.dismiss(job_id)
+    assert "Evicted: two no longer lends that GPU" in story(member, job_id)

@@ -14,7 +14,7 @@ from cumulus_scheduler.jobs.reports import NodeReport
 from cumulus_scheduler.placement.records import Running
 
 ATTRIBUTES = ("AuthenticatedIdentity", "LastHeardFrom", "DaemonStartTime", "CumulusOffer")
-DRAINED = "is drained"
+_DRAINED = "is drained"
 
 logger = logging.getLogger("cumulus")
 
@@ -38,7 +38,13 @@ class Workstation:
         if self.boot is None or self.silence() > SILENT_SECONDS:
             return "is off, or cannot be reached"
         resting = self.rest[1] if time.time() < self.rest[0] else None
-        return self.offer.closed or (DRAINED if self.is_drained else resting)
+        return self.offer.closed or (_DRAINED if self.is_drained else resting)
+
+    def objection(self, job: Running) -> str | None:
+        """Why a job that it has must leave."""
+        if set(job.shares[0].gpu_ids) - {gpu.id for gpu in self.offer.gpus} and self.boot is not None:
+            return "no longer lends that GPU"
+        return self.offer.closed or (_DRAINED if self.is_drained and job.preemptible else None)
 
     def report(self, running: Sequence[Running] = ()) -> NodeReport:
         """`running` are the jobs that it has."""
@@ -67,7 +73,10 @@ class Workstation:
 class Machines:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._stored = queue, dict(queue.fact("offers"))
-        self.workers = {name: Workstation(name, decode_offer(text), time.time()) for name, text in self._stored.items()}
+        self.workers = {
+            name: Workstation(name, replace(decode_offer(text), closed=None), time.time())
+            for name, text in self._stored.items()
+        }
         self.without_images: frozenset[str] = frozenset()
 
     def rest(self, name: str, seconds: float, why: str) -> None:

@@ -95,8 +95,8 @@ class Placer:
         (waiting, kept_back), running = queue.waiting(), queue.running()
         for job in running:
             worker = workers.get(job.shares[0].node)
-            if worker and not job.stopping and (worker.offer.closed or (worker.is_drained and job.preemptible)):
-                changes.evict(queue, job.job_id, evicted_by(worker.name, worker.offer.closed or machines.DRAINED))
+            if worker and not job.stopping and (why := worker.objection(job)):
+                changes.evict(queue, job.job_id, evicted_by(worker.name, why))
         for waiter in waiting:
             waiter.claim = self._claims.get(waiter.job_id, ())
         decisions = decide(

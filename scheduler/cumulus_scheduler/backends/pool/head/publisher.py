@@ -3,7 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from cumulus.storage.files import replacing
@@ -50,7 +50,7 @@ class Publisher:
                 write_compressed(folder / POOL, asdict(pool))
                 self._written[folder / POOL] = pool
             if self._is_new(folder / JOBS, jobs):
-                write_compressed(folder / JOBS, vars(replace(jobs, jobs=list(map(vars, jobs.jobs)))))  # type: ignore[arg-type]
+                write_compressed(folder / JOBS, {**vars(jobs), "jobs": list(map(vars, jobs.jobs))})
                 self._written[folder / JOBS] = jobs
 
     def _is_new(self, path: Path, content: object) -> bool:

@@ -29,17 +29,18 @@ def confine(private: Sequence[Path], writable: Sequence[Path], temporary: Path) 
     kept |= dict.fromkeys([*writable, mps_folder(os.environ)], False)
     _enter_namespaces()
     handles = {path: os.open(path, os.O_PATH) for path in (temporary, *kept) if path.is_dir()}
-    bind(f"/proc/self/fd/{handles.pop(temporary)}", Path("/tmp"))
+    bind(f"/proc/self/fd/{handles[temporary]}", Path("/tmp"))
+    os.close(handles.pop(temporary))
     for folder in sorted(hidden):
         if folder.is_dir():  # Unless it lay in one that is hidden already.
             mount("tmpfs", folder, "tmpfs", options="size=64m,mode=700")
     for path, handle in sorted(handles.items()):
         path.mkdir(parents=True, exist_ok=True)
         bind(f"/proc/self/fd/{handle}", path, is_read_only=kept[path])
+        os.close(handle)
     for engine in _ENGINES:
         with suppress(FileNotFoundError, PermissionError):
             bind("/dev/null", Path(engine))
-    os.closerange(min(handles.values()) - 1, max(handles.values()) + 1)
     os.chdir("/")
     _enter_namespaces()  # What was mounted in the outer one cannot be unmounted from the inner.
 
