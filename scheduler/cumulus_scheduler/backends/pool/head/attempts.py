@@ -1,6 +1,7 @@
 """The head's side of every attempt, each of which is one HTCondor job that is pinned to a worker."""
 
 import logging
+import math
 import secrets
 import shutil
 import sqlite3
@@ -90,6 +91,8 @@ class PinnedAttempts:
     def settle(self, ads: Sequence[Ad], machines: Machines, lost_seconds: float) -> list[int]:
         """Move on each job whose attempt is over, and stop those that must. Returns the HTCondor jobs to remove."""
         unclaimed, workers = {ad["CumulusAttempt"]: ad for ad in ads}, machines.workers
+        if time.time() - machines.listening_since < lost_seconds:
+            lost_seconds = math.inf
         for row in self._queue.running_rows():
             job_id, attempt = row["job_id"], row["attempt"]
             ad, worker = unclaimed.get(f"{job_id}.{attempt}"), workers.get(decode_share(row["share"]).node)
