@@ -39,7 +39,7 @@ test: lint
 
 # Needs Slurm, HTCondor, container runtimes and Chromium, which .ci/run installs. Each cluster gets a worker of its own.
 test-system: install
-	$(PYTEST) -m system
+	$(PYTEST) -m 'system and not cuda_build'
 
 # PyTorch's CUDA build, which takes 7 GB. Cumulus is taken out again, since a rehearsed command must do without it.
 .venv-cuda/installed: pyproject.toml constraints.txt constraints-cuda.txt
