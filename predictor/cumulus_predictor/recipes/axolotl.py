@@ -1,5 +1,7 @@
 """Axolotl's YAML. The keys and their defaults follow the source of axolotl 0.21."""
 
+from difflib import get_close_matches
+
 from cumulus.errors import InputError
 from cumulus_predictor.recipes import launcher, models, trainer
 from cumulus_predictor.recipes.deepspeed import read_deepspeed
@@ -102,6 +104,8 @@ def _read_adapters(draft: RecipeDraft, keys: Keys) -> None:
     if not (adapter := keys["adapter"]).is_on:
         return
     if adapter.word() not in ("lora", "qlora"):
+        if get_close_matches(adapter.word(), ("lora", "qlora"), cutoff=0.85):  # A slip, and not a plugin's adapter.
+            adapter.choice("lora qlora", "lora")
         draft.refuse(f"the adapter {adapter.word()!r} ({adapter.source})")
     if not keys["lora_r"].is_on:
         raise InputError(adapter.label, adapter.value, "has no rank", "Add lora_r.")

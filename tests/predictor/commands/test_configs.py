@@ -106,6 +106,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_answer(cumulus, saved):
         (f"{LORA}deepspeed: zero9.json\n", "deepspeed 'zero9.json' does not exist"),
         (f"{LORA}fsdp_config: [a]\n", "is not a set of settings"),
         (LORA.replace("lora_r: 8\n", ""), "Add lora_r"),
+        (LORA.replace("adapter: lora", "adapter: qlora."), "Did you mean 'qlora'"),
         (f"{LORA}rl: grpo\n", "Only a rehearsal can size grpo (rl in job.yml). Run `cumulus rehearse -- axolotl train"),
         (f"{LORA}sweep: sizes.yml\n", "axolotl's own sweep"),
         ("distributed_type: FSDP\n", "after --accelerate-config"),
