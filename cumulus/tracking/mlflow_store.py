@@ -46,15 +46,16 @@ def default_uri(home: Home) -> str:
     database = home.create().mlflow_database
     with ProcessLock(home.shipping / "database.lock"):
         if not database.exists():
-            from mlflow import MlflowClient
+            from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
             for leftover in home.shipping.glob("new-*"):
                 leftover.unlink()
             partial = home.shipping / f"new-{uuid.uuid4().hex}.db"
-            MlflowClient(_sqlite_uri(str(partial))).search_experiments()
-            # A home that its owner made may be open to others, and these hold the jobs' logs.
-            partial.chmod(0o600)
+            # A home that its owner made may be open to others, and this and the database hold the jobs' logs.
             home.mlflow_artifacts.mkdir(mode=0o700, exist_ok=True)
+            # Through a client, the experiment "Default" would keep its files under today's working folder for good.
+            SqlAlchemyStore(_sqlite_uri(str(partial)), home.mlflow_artifacts.as_uri())
+            partial.chmod(0o600)
             partial.replace(database)
     return _sqlite_uri(str(database))
 

@@ -58,6 +58,17 @@ def test_a_second_run_with_the_same_given_id_becomes_a_child(home, client):
     assert len(client.get_metric_history(given, "training_loss")) == 1
 
 
+def test_the_files_of_a_run_in_mlflows_default_experiment_stay_in_the_home(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    send(home, MLFLOW_EXPERIMENT_NAME="Default")
+
+    _, (run,) = runs(home)
+    assert run.info.experiment_id == "0"
+    assert run.info.artifact_uri.startswith(f"{home.mlflow_artifacts.as_uri()}/")
+    assert home.mlflow_artifacts.stat().st_mode & 0o777 == 0o700
+
+
 def test_a_secret_is_hidden_in_values_and_never_in_names(home, client):
     send(home, hide=["training"], values={"training_mode": "training"})
 
