@@ -233,9 +233,7 @@ class Fit:
     def _train(self, lightnings_loop: Callable[[], None]) -> None:
         internals, attempt = self._internals, self.opened.attempt
         self._progress.note_start(self._loaded, self._where)
-        store = attempt.checkpoints(self.opened.store_name, keep=self._options.keep_last)
-        if self.opened.newest is not None:
-            store.resumed_from(self.opened.newest)
+        store = self.opened.store(self._options.keep_last)
         writer = Writer(store, self._layout, attempt.events if self.ranks.is_first else None)
         self.saving = Saving(
             internals, self._options, self.ranks, self._flag, writer, self._draft, may_fail=not self._is_attached
@@ -271,8 +269,7 @@ class Fit:
         logger.warning("Resuming at %s from %s.%s", place, hide_passwords(self._where), self._how_to_start_afresh())
         self.opened.attempt.events.note(f"resumed at {place}")
         for notice in notices:
-            logger.warning(notice)
-            self.opened.attempt.events.note(notice)
+            self.opened.say(notice)
 
     def _how_to_start_afresh(self) -> str:
         return "" if self.opened.is_scheduled or not self.opened.newest else " CUMULUS_RESUME=0 starts afresh."

@@ -1,10 +1,8 @@
 """Finding a fit's run and its newest checkpoint."""
 
-import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,8 +11,7 @@ from cumulus.runs.run import Run
 from cumulus.runs.standalone.run import has_runs
 from cumulus.runs.standalone.script import Script
 from cumulus.storage.checkpoints import Checkpoint, CheckpointStore
-from cumulus.storage.locations import Location
-from cumulus.training.fits import FoundFit
+from cumulus.training.fits import FoundFit, newest_in, store_names, store_prefix, unused_name, why_not_resumed
 from cumulus.training.identity import describe_loader, digest, hyperparameters, layout
 from cumulus.training.marks import FitMarks
 from lightning_cumulus.options import Options
@@ -56,9 +53,7 @@ class RunFinder:
         )
         try:
             name = self._store_in_job(run.attempt, model_layout, by_order) if self._in_job else _STANDALONE_STORE
-            store = run.attempt.checkpoints(name, keep=options.keep_last)
-            store.claim()
-            opened = FoundFit(replace(run.attempt), name, store.latest(), run.is_scheduled)
+            opened = FoundFit.claim(run, name)
             run.begin()
         except BaseException as error:
             run.fail(error)
@@ -72,17 +67,17 @@ class RunFinder:
         return [self._options.name or [settings["module"], order], settings["process"]]
 
     def _store_in_job(self, attempt: Attempt, model_layout: str, by_order: list[object]) -> str:
-        prefix, first_release = f"fit-{digest(self._marks.settings)}-", f"fit-{digest(by_order)[:8]}"
-        names = _store_names(attempt.checkpoint_url)
+        prefix, first_release = store_prefix("fit", self._marks), f"fit-{digest(by_order)[:8]}"
+        names = store_names(attempt.checkpoint_url, "fit")
         candidates = (name for name in names if name.startswith(prefix) or _STORE_BY_ORDER.fullmatch(name))
-        saved = _newest(attempt.checkpoint_url, candidates)
+        saved = newest_in(attempt.checkpoint_url, candidates)
         for name, checkpoint in saved.items():
             if self._is_same(checkpoint, model_layout, is_in_order=name == first_release):
                 return name
         if attempt.number > 1:
             for checkpoint in _left_by_earlier_attempts(attempt.checkpoint_url, attempt.number):
                 self._is_same(checkpoint, model_layout, is_in_order=False)  # To tell the user what differs.
-        return next(name for count in itertools.count(1) if (name := f"{prefix}{count}") not in saved)
+        return unused_name(prefix, saved)
 
     def _is_same(self, checkpoint: Checkpoint, model_layout: str, *, is_in_order: bool) -> bool:
         metadata = checkpoint.metadata
@@ -91,27 +86,14 @@ class RunFinder:
             return is_in_order and same_model
         differences = self._marks.differences(saved, finished=is_finished, in_job=self._in_job)
         if differences and saved.history == self._marks.history:
-            self._passed_over.append(
-                f"This fit starts from its beginning. The one in {checkpoint.location.url} is kept, and differs in "
-                f"its {' and '.join(differences)}."
-            )
+            self._passed_over.append(why_not_resumed(checkpoint, differences))
         return same_model and not differences
-
-
-def _store_names(url: str) -> list[str]:
-    folder = Location.parse("checkpoint folder", url)
-    with folder.must_be_writable("checkpoint folder"):
-        return sorted(name for name in folder.names() if name.startswith("fit-"))
-
-
-def _newest(url: str, names: Iterable[str]) -> dict[str, Checkpoint]:
-    return {name: saved[0] for name in names if (saved := CheckpointStore(f"{url}/{name}").committed())}
 
 
 @cache
 def _left_by_earlier_attempts(url: str, attempt: int) -> list[Checkpoint]:
     """Read once in an attempt, since a sweep may have thousands."""
-    return list(_newest(url, _store_names(url)).values())
+    return list(newest_in(url, store_names(url, "fit")).values())
 
 
 def traits_of(trainer: Any, loaders: Sequence[Any]) -> dict[str, object]:
