@@ -21,8 +21,6 @@ from cumulus.tracking.uploads import LARGEST_UNANNOUNCED_FILE_BYTES, files_under
 from cumulus.tracking.vram_plot import draw_vram_timeline
 from cumulus.units import GIB
 
-"""Scripts keep whole checkpoints in their artifacts folder, and MLflow would hold a second copy of each."""
-
 _DESCRIPTION_TAG = "mlflow.note.content"
 _OURS_FROM_HERE = "[//]: # (Cumulus rewrites what follows. Your own notes can go above.)"
 _METRICS_PER_BATCH = 5000

@@ -13,6 +13,7 @@ from cumulus.tracking.mlflow_run import MlflowRun
 from cumulus.units import MIB
 
 LARGEST_UNANNOUNCED_FILE_BYTES = 256 * MIB
+"""Scripts keep whole checkpoints in their artifacts folder, and MLflow would hold a second copy of each."""
 _ROOM_FOR_NOTICE_BYTES = 128
 
 
