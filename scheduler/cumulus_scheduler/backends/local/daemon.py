@@ -28,7 +28,7 @@ from cumulus_scheduler.backends.local.turns import NEXT_TURN, Turns
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.gateway.control import GatewayControl
 from cumulus_scheduler.jobs.spare import Spare, is_lack_of_room
-from cumulus_scheduler.placement import Share, Start, Wait, schedule
+from cumulus_scheduler.placement import Running, Share, Start, Wait, schedule
 
 _BUSY_SECONDS = 1.0
 """Other people's use of the GPUs, and a supervisor's death, wake nobody. They are looked for this often."""
@@ -66,8 +66,8 @@ class Daemon:
         gpus = machine.gpus()
         self._attempts.settle(machine, gpus)
         changes.follow_up(self._queue, partial(record_ending, self._home, strict=True))
-        closed = self._closed_gpus(machine, gpus)
         running = self._queue.running()
+        closed = self._closed_gpus(machine, gpus, running)
         for job in running:
             causes = [closed[gpu_id] for gpu_id in job.shares[0].gpu_ids if gpu_id in closed]
             if causes and (job.preemptible or GPU_GONE in causes) and not job.stopping:
@@ -109,7 +109,7 @@ class Daemon:
         # Only so many jobs evict in one pass, and more may be due to.
         return 0 if has_evicted else _BUSY_SECONDS
 
-    def _closed_gpus(self, machine: Machine, gpus: list[GpuState]) -> dict[str, str]:
+    def _closed_gpus(self, machine: Machine, gpus: list[GpuState], running: list[Running]) -> dict[str, str]:
         """Those where no job may run now, each with the reason."""
         closed = dict.fromkeys(self._queue.fact("drained"), "its GPU is drained")
         now = time.monotonic()
@@ -118,7 +118,7 @@ class Daemon:
             for gpu_id, seen in self._outsider_seen.items():
                 if now - seen <= self._settings.owner_idle_seconds:
                     closed[gpu_id] = "the GPU's owner is using it"
-        in_use = {gpu_id for job in self._queue.running() for gpu_id in job.shares[0].gpu_ids}
+        in_use = {gpu_id for job in running for gpu_id in job.shares[0].gpu_ids}
         missing = in_use - {gpu.id for gpu in gpus}
         self._missing_since = {gpu_id: self._missing_since.get(gpu_id, now) for gpu_id in missing}
         for gpu_id, since in self._missing_since.items():
