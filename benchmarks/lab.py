@@ -132,7 +132,7 @@ class Machine:
         output, errors = process.communicate()
         if expect not in (None, process.returncode) or "Traceback" in errors:
             raise RuntimeError(f"{argv} on {self.name} ended with status {process.returncode}:\n{output}{errors}")
-        return subprocess.CompletedProcess(argv, process.returncode, output, errors)
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
     def cumulus(self, *arguments: object, **variables: str) -> str:
         return self.run("cumulus", *arguments, expect=0, **variables).stdout.strip()

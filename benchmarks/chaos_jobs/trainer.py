@@ -18,8 +18,8 @@ class Slow(transformers.TrainerCallback):
 if __name__ == "__main__":
     transformers.set_seed(seed := int(sys.argv[1]))
     torch.set_num_threads(1)
-    shape = {"vocab_size": 64, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8}
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape))
+    shape = transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2, n_positions=8)
+    model = transformers.GPT2LMHeadModel(shape)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (128, 8))]
     options = transformers.TrainingArguments(
         "out", num_train_epochs=4, save_steps=5, save_total_limit=2, seed=seed, use_cpu=True, disable_tqdm=True
