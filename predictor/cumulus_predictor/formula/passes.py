@@ -17,7 +17,7 @@ _LOOP_SETTINGS = ("optimizer", "optimizer_implementation", "gradient_accumulatio
 """A pass is the same whatever these are."""
 _MOST_KEPT = 12
 
-_recent: dict[Hashable, "Pass"] = {}
+_recent: dict[Hashable, "RecordedPass"] = {}
 
 
 class SweepTraits(NamedTuple):
@@ -28,7 +28,7 @@ class SweepTraits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class RecordedPass:
     """In `timeline` each gradient is freed as soon as it is complete, as when it is added to an earlier one."""
 
     timeline: Timeline
@@ -41,7 +41,7 @@ class Pass:
     notes: tuple[str, ...]
 
 
-def pass_of(plan: Plan, forward: Forward) -> Pass:
+def pass_of(plan: Plan, forward: Forward) -> RecordedPass:
     """The latest few are kept, because a search for remedies comes back to each with another loop."""
     settings = tuple(value for name, value in vars(plan.workload).items() if name not in ("config", *_LOOP_SETTINGS))
     key = settings, plan.model.as_text, plan.targets.assumed, plan.batch_size, plan.sequence_length
@@ -51,7 +51,7 @@ def pass_of(plan: Plan, forward: Forward) -> Pass:
     return recorded
 
 
-def record_pass(plan: Plan, forward: Forward) -> Pass:
+def record_pass(plan: Plan, forward: Forward) -> RecordedPass:
     tape = Tape(plan, _main_component(plan))
     loss, outputs = forward(tape)
     tape.cast_weights.clear()
@@ -67,7 +67,7 @@ def record_pass(plan: Plan, forward: Forward) -> Pass:
     _, forward_end, backward_end = (position for position, _ in expansion.timeline.phases)
     loading = expansion.loading(tape.loading + tape.upcasting)
     notes = tuple(plan.targets.check(tape.linear_layers, tape.adapted_layers))
-    return Pass(expansion.timeline, loading, forward_end, backward_end, tape.matrices, notes)
+    return RecordedPass(expansion.timeline, loading, forward_end, backward_end, tape.matrices, notes)
 
 
 def _main_component(plan: Plan) -> Component:

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable
 from itertools import filterfalse
 from operator import neg
 
-from cumulus_predictor.formula.passes import Pass
+from cumulus_predictor.formula.passes import RecordedPass
 from cumulus_predictor.memory import optimizers
 from cumulus_predictor.memory.timeline import BACKWARD_SCRATCH, EMA, GRADIENTS, WORKSPACE, Timeline
 from cumulus_predictor.plan import Plan
 
 
-def run_steps(plan: Plan, recorded: Pass, *, abridged: bool = False) -> Timeline:
+def run_steps(plan: Plan, recorded: RecordedPass, *, abridged: bool = False) -> Timeline:
     """Two steps, because only the second starts with the optimizer's state and the first one's leftovers.
 
     If `abridged`, the micro-batches before the last make only what outlives them. That is enough to find the peak.
@@ -21,7 +21,7 @@ def run_steps(plan: Plan, recorded: Pass, *, abridged: bool = False) -> Timeline
 class _Loop:
     """Each micro-batch is a copy of the pass, whose tensors' numbers are moved on by `_shift`."""
 
-    def __init__(self, plan: Plan, recorded: Pass) -> None:
+    def __init__(self, plan: Plan, recorded: RecordedPass) -> None:
         self._plan, self._pass, source = plan, recorded, recorded.timeline
         trained_sizes = [rows * width * itemsize for rows, width, itemsize, _ in recorded.matrices]
         self._out = Timeline(
