@@ -100,7 +100,7 @@ def time_table(folder: Path, rows: int) -> None:
 
 def history_costs(folder: Path, count: int) -> dict[str, Cost]:
     folder.mkdir()
-    figures = ({"gpu": "H100", "peak_allocated_bytes": GIB + 512 * number} for number in range(count))
+    figures = ({"gpu": "B300", "peak_allocated_bytes": 200 * GIB + 512 * number} for number in range(count))
     write_table(table := folder / "profiles.csv", map(dict.__or__, random_workloads(count), figures))
     commands = {
         "history import": ("history", "import", "--no-train", str(table)),
