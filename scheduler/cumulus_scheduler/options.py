@@ -55,6 +55,10 @@ class OptionSet:
         """This set's part of values that have been validated."""
         return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """One that an earlier release pickled gets the defaults of the options that have been added since."""
+        vars(self).update({**vars(type(self)()), **state})
+
     def check(self) -> None:
         """Raise InputError for what the fields' types cannot say."""
 
