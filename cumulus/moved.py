@@ -22,6 +22,7 @@ _MOVES = {
     ("cumulus", "cumulus_predictor.kinds"): "workload",
     ("cumulus.standalone", "cumulus.runs.standalone"): "kept last_run run script slots",
     ("cumulus.vram", "cumulus.profiles"): "history profile",
+    ("cumulus_predictor", "cumulus_predictor.experience"): "repeats",
     ("cumulus_predictor", "cumulus_predictor.formula"): "sweep",
     ("cumulus_predictor", "cumulus_predictor.learning"): "refitting",
     ("cumulus_predictor.catalogue", "cumulus_predictor.kinds.language"): "sketch",

@@ -36,6 +36,15 @@ def start_detached(
     return process
 
 
+def command_for(module: str) -> list[str]:
+    """Runs its `main`. Unlike `python -m`, this does not let a `random.py` in the working folder shadow a library."""
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()",
+    ]
+
+
 def outside_job() -> dict[str, str]:
     """This environment for a process in another folder, less what would make it pass for a part of our job."""
     marks = ("INSIDE_CUMULUS_JOB", "CUMULUS_JOB_FOLDER", "CUMULUS_JOB_ID", "CUMULUS_ATTEMPT")

@@ -52,6 +52,11 @@ class Profile:
         return is_stand_in(str(self.gpu_name))
 
     @property
+    def is_finished(self) -> bool:
+        """Whether its figures are the run's true peaks."""
+        return self.complete and not self.oom
+
+    @property
     def is_sound(self) -> bool:
         """False for one that was read from a damaged line."""
         sizes = (self.gpu_total_bytes, self.allocated_bytes, self.reserved_bytes, self.device_bytes, self.limit_bytes)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from cumulus.errors import hide_passwords
 from cumulus.storage.files import read_as, write_record
 from cumulus.storage.run_folder import RunFolder
+from cumulus.tracking.secrets import redacted, secrets_among
 
 FORMAT_VERSION = 2
 DEFAULT_EXPERIMENT = "cumulus"
@@ -20,10 +20,6 @@ ACCESS_PREFIXES = (
 _NAMING_PARAMS = ("job.name", "job.script", "job.workload_type")
 """The run's name and source show the first two anyway, and the third is one of our own words."""
 _SINCE_VERSION_2 = ("experiment_id", "run_id", "is_nested")
-
-# Blanking every "1", "INFO" or "0.001" would ruin a log and protect nothing.
-_SHORTEST_SECRET = 6
-_DECIMAL = re.compile(r"-?\d{0,4}(\.\d+|(\.\d*)?e-?\d+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +41,6 @@ class Destination:
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str], *, name: str, hide: Iterable[str] = ()) -> "Destination":
-        lines = {line for value in hide for line in value.splitlines()}
-        secrets = [line for line in lines if len(line) >= _SHORTEST_SECRET and not _DECIMAL.fullmatch(line)]
         access = {key: value for key, value in environment.items() if key.startswith(ACCESS_PREFIXES)}
         uri = _absolute(access.pop("MLFLOW_TRACKING_URI", ""))
         return cls(
@@ -55,7 +49,7 @@ class Destination:
             experiment=_experiment_name(environment.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT, uri),
             experiment_id=_experiment_id(environment.get("MLFLOW_EXPERIMENT_ID"), uri),
             access=access if uri else {},
-            secrets=sorted(secrets, key=len, reverse=True),
+            secrets=secrets_among(hide),
         )
 
     def in_given_run(self, environment: Mapping[str, str], *, is_nested: bool) -> "Destination":
@@ -68,9 +62,7 @@ class Destination:
         return read_as(cls, folder.destination, FORMAT_VERSION)
 
     def redact(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, "[hidden]")
-        return hide_passwords(text)
+        return redacted(text, self.secrets)
 
     def redact_param(self, name: str, value: str) -> str:
         return value if name in _NAMING_PARAMS else self.redact(value)

@@ -11,11 +11,11 @@ FORMAT_VERSION = 1
 
 
 def expect_exit(folder: RunFolder, attempt: int) -> None:
-    """Call it while holding the run's `follower_lock`, and `has_exited` before letting go of that."""
+    """Call it while holding the run's `follower_lock`, and `note_exit` before letting go of that."""
     write_record(_mark(folder), {"attempt": attempt}, FORMAT_VERSION)
 
 
-def has_exited(folder: RunFolder) -> bool:
+def note_exit(folder: RunFolder) -> bool:
     """Returns whether the exit was still expected."""
     was_expected = _mark(folder).exists()
     _mark(folder).unlink(missing_ok=True)
@@ -32,7 +32,7 @@ def record_kill(folder: RunFolder) -> None:
     if was_killed(folder) and (record := read_record(_mark(folder), FORMAT_VERSION)):
         log = EventLog(folder, attempt=record["attempt"], strict=True)
         log.status("cancelled", "the script was killed after its training had finished")
-        has_exited(folder)
+        note_exit(folder)
 
 
 def _mark(folder: RunFolder) -> Path:

@@ -40,9 +40,7 @@ def upload(client: MlflowClient, run: MlflowRun, files: Mapping[str, Path], hidi
 def _copy_of_log(destination: Destination, source: Path, target: Path) -> Path:
     """Without secrets, and from a whole line on, so that none is cut in two."""
     excess = source.stat().st_size - LARGEST_UNANNOUNCED_FILE_BYTES
-    if excess <= 0 and not destination.secrets:
-        return source
-    with source.open(errors="replace") as lines, target.open("w") as copy:
+    with source.open(errors="replace", newline="") as lines, target.open("w", newline="") as copy:
         if excess > 0:
             lines.seek(excess + _ROOM_FOR_NOTICE_BYTES)
             lines.readline()

@@ -7,6 +7,7 @@ from cumulus.lazy import on_demand
 if TYPE_CHECKING:
     from cumulus_predictor.catalogue.gpus import gpu_memory_bytes
     from cumulus_predictor.estimation import estimate
+    from cumulus_predictor.experience.repeats import estimate_repeat
     from cumulus_predictor.hints import workload_from_hints
     from cumulus_predictor.kinds.workload import Workload
     from cumulus_predictor.learning.refitting import refit_if_due
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from cumulus_predictor.rehearsal.largest import rehearse_largest
     from cumulus_predictor.rehearsal.result import Rehearsal
     from cumulus_predictor.rehearsal.runner import RehearsalError
-    from cumulus_predictor.repeats import estimate_repeat
     from cumulus_predictor.result import Estimate
 
 __all__ = [
@@ -44,7 +44,7 @@ __getattr__ = on_demand(
         ".rehearsal.largest": "rehearse_largest",
         ".rehearsal.result": "Rehearsal",
         ".rehearsal.runner": "RehearsalError",
-        ".repeats": "estimate_repeat",
+        ".experience.repeats": "estimate_repeat",
         ".result": "Estimate",
     },
 )

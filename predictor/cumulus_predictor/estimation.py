@@ -6,16 +6,18 @@ from typing import Any, TypeVar
 
 from cumulus.errors import CumulusError, InputError
 from cumulus.storage.home import Home
-from cumulus_predictor import formula, repeats
+from cumulus_predictor import formula
 from cumulus_predictor.correction.evidence import Scope
 from cumulus_predictor.correction.features import features, setting_features
 from cumulus_predictor.correction.site import current_site_model
 from cumulus_predictor.correction.trees import Correction, log_factor, shipped_correction, spread
+from cumulus_predictor.experience.measured import MeasuredJobs
 from cumulus_predictor.experience.misses import RecentRuns, widened
 from cumulus_predictor.kinds.factory.model import factory_model
+from cumulus_predictor.kinds.model import ODD_CONFIG_ERRORS
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.memory.footprint import Footprint, footprint, tensors_only
-from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS, Timeline
+from cumulus_predictor.memory.timeline import PER_BATCH, Timeline
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.result import ALLOCATOR_CACHE, CONTEXT, LEARNED, PAGED, Estimate
 
@@ -63,7 +65,7 @@ def estimate_all(
             plans[workload] = plan
         else:
             results[workload] = plan
-    site, history = current_site_model(home), repeats.MeasuredJobs(home)
+    site, history = current_site_model(home), MeasuredJobs(home)
     recent = RecentRuns(home or Home.locate(), history, unlearned)
     computed = footprints(list(plans.values()), trace=trace, quick=quick or len(plans) > _MOST_REPLAYED)
     for (workload, plan), item in zip(plans.items(), computed, strict=True):
@@ -98,12 +100,12 @@ def _floor(plan: Plan) -> Estimate | None:
 
 
 def guarded(compute: Callable[..., _Result], subject: Workload | Plan, *more: Any) -> _Result | CumulusError:
-    """A config can hold anything, and one odd value must not cost a table its other rows."""
+    """One odd config must not cost a table its other rows."""
     try:
         return compute(subject, *more)
     except CumulusError as error:
         return error
-    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+    except ODD_CONFIG_ERRORS as error:
         name = subject.model.name if isinstance(subject, Plan) else subject.model or "the given config"
         problem = f"has a config that cannot be used ({type(error).__name__}: {error})"
         return InputError("model", name, problem, "Use the config as transformers or diffusers saved it.")
@@ -177,7 +179,7 @@ def finish(plan: Plan, computed: Footprint, correction: Correction) -> Estimate:
 
 def _allowance(plan: Plan, tensors: dict[str, int]) -> float:
     """Extra room for what was assumed."""
-    per_batch = sum(tensors.get(kind, 0) for kind in (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH))
+    per_batch = sum(tensors.get(kind, 0) for kind in PER_BATCH)
     # The peak may be in the optimizer's step, where none of that is live.
     per_batch = max(per_batch, sum(tensors.values()) // 10)
     guessed = plan.assumed.keys() - plan.model.settled

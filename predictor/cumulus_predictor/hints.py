@@ -8,6 +8,7 @@ from typing import Any
 from cumulus.errors import InputError, suggest
 from cumulus_predictor.catalogue.models import catalogue_entries, load_model
 from cumulus_predictor.kinds.readers import read_count, read_flag, read_parameters
+from cumulus_predictor.kinds.settings import USUAL_LORA_RANK
 from cumulus_predictor.kinds.workload import KINDS, SETTINGS, Workload
 
 _WORKLOAD_TYPES = ("training", "finetuning", "inference")
@@ -19,7 +20,6 @@ _TRAINING_KEYS = (
     *("precision", "peft", "cfg_scale"),
     *(name for name, setting in SETTINGS.items() if "training_config" in setting.hints),
 )
-_USUAL_RANK = 16
 
 
 def workload_from_hints(
@@ -83,7 +83,7 @@ def _lora_rank(given: Any, peft: object) -> int | None:
     if peft is None:
         return rank
     if read_flag("peft", peft):
-        return rank or _USUAL_RANK
+        return rank or USUAL_LORA_RANK
     if rank:
         raise InputError("peft", peft, "contradicts lora_rank", "Set peft to True, or drop lora_rank.")
     return None

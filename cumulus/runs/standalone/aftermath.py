@@ -8,7 +8,7 @@ from contextlib import suppress
 from cumulus.process import exits
 from cumulus.runs.attempt import Attempt
 from cumulus.storage.locks import ProcessLock
-from cumulus.tracking.ending import expect_exit, has_exited
+from cumulus.tracking.ending import expect_exit, note_exit
 
 
 class Aftermath:
@@ -40,7 +40,7 @@ class Aftermath:
             return
         (attempt, following), self._watched = self._watched, None
         if attempt.folder.path.exists():
-            was_expected = has_exited(attempt.folder)
+            was_expected = note_exit(attempt.folder)
             if failure:
                 attempt.events.status("failed", f"the script {failure} after its training had finished")
             elif not was_expected:  # A machine that cannot see our lock has taken us for killed.

@@ -22,7 +22,7 @@ from cumulus.storage.locations import Location
 from cumulus.storage.locks import ProcessLock
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.destination import Destination
-from cumulus.tracking.ending import has_exited
+from cumulus.tracking.ending import note_exit
 from cumulus.tracking.events import Status
 from cumulus.tracking.naming import hydra_overrides, run_name, settings_in, short_id
 from cumulus.tracking.outbox import follow
@@ -92,7 +92,7 @@ class StandaloneRun:
         # A console script lies where it was installed, and a notebook nowhere.
         git = git_tags(file.parent, [file]) if file.suffix == ".py" else git_tags(_STARTED_IN, [])
         attempt.events.tags({**source_tags(str(file)), **git})
-        has_exited(attempt.folder)
+        note_exit(attempt.folder)
         attempt.events.status("running", f"attempt {attempt.number} started")
 
     def begin(self) -> None:

@@ -19,7 +19,7 @@ from cumulus_predictor.kinds.workload import KINDS, Workload
 FORMAT_VERSION = 1
 COMPONENT_FOLDERS = (*DENOISER_FOLDERS, "vae", "text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}")
 _NOT_A_NETWORK = re.compile("Scheduler|Tokenizer|Processor|Extractor|SafetyChecker|Guidance")
 _LARGEST_CONFIG_BYTES = 2**24
 
@@ -53,7 +53,7 @@ def find_model(name: str) -> Model:
         return model
     if stamp is not None:
         raise InputError("model", name, "holds no config.json", "Give a folder in transformers or diffusers layout.")
-    if _HUB_ID.fullmatch(name) and not Path(name).parent.is_dir():
+    if HUB_ID.fullmatch(name) and not Path(name).parent.is_dir():
         return _from_hub(name)
     if "/" in name:
         raise InputError("model", name, "does not exist", "Check the path.")
@@ -64,7 +64,7 @@ def find_model(name: str) -> Model:
 def is_at_hand(workload: Workload) -> bool:
     """Whether its model can be loaded without asking the hub."""
     name = workload.model or ""
-    return bool(workload.config or not _HUB_ID.fullmatch(name) or catalogued(name) or Path(name).parent.is_dir())
+    return bool(workload.config or not HUB_ID.fullmatch(name) or catalogued(name) or Path(name).parent.is_dir())
 
 
 def _key(name: str) -> str:

@@ -16,7 +16,7 @@ from cumulus.profiles.history import FORMAT_VERSION
 from cumulus.profiles.profile import Profile, is_stand_in
 from cumulus.storage.files import check_format, encode_record, replacing
 from cumulus.storage.home import Home
-from cumulus.units import GIB, MIB, parse_size
+from cumulus.units import MIB, parse_size
 from cumulus_predictor.commands.columns import PEAK_COLUMNS, PROFILE_COLUMNS, PROFILE_FIELDS, ignored_beside
 from cumulus_predictor.commands.dates import read_time
 from cumulus_predictor.commands.impossible import too_small
@@ -24,17 +24,17 @@ from cumulus_predictor.commands.tables import Row, Table, write_csv
 from cumulus_predictor.commands.text import counted
 from cumulus_predictor.commands.workloads import WORKLOAD_COLUMNS, row_workload, warn_of_misspellings, with_structures
 from cumulus_predictor.correction.evidence import CHOICES, SIZES, guessed
+from cumulus_predictor.experience.measured import plan_of
+from cumulus_predictor.experience.readings import LARGEST_GPU, SMALLEST_PEAK, is_plausible
 from cumulus_predictor.kinds.readers import read_count, read_flag
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.plan import Plan
-from cumulus_predictor.repeats import SMALLEST_PEAK, is_plausible, plan_of
 
 LARGEST_IMPORT_BYTES = 512 * MIB
 
 _SIGNS_OF_AN_ESTIMATE = ("required_bytes", "minimum_bytes")
 _NO_GPU = re.compile(r"^(cpu|meta|none)$|simulated", re.IGNORECASE)
 _SMALLEST_ALLOCATION = 512
-_LARGEST_FIGURE = 2048 * GIB
 _LONGEST_TEXT = 1000
 
 
@@ -166,7 +166,7 @@ def _size(name: str, value: object) -> int:
         return 0
     if text[-1:].isalpha():
         return parse_size(name, text)
-    if (size := read_count(name, value, _LARGEST_FIGURE)) < _SMALLEST_ALLOCATION:
+    if (size := read_count(name, value, LARGEST_GPU)) < _SMALLEST_ALLOCATION:
         raise InputError(name, value, "is less than any allocation", "Give bytes, or add a unit: '12 GiB'.")
     return size
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cumulus_predictor.commands.trials import Changes, Trials
+from cumulus_predictor.kinds.settings import USUAL_LORA_RANK
 from cumulus_predictor.kinds.workload import Workload
 from cumulus_predictor.result import Verdict
 
 _GOALS: tuple[Verdict, ...] = ("tight", "fits")
 _MOST_PARTS = 1024
-_USUAL_RANK = 16
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 _GPUS_IN_A_NODE = 8
 
@@ -163,7 +163,7 @@ def _deeper_changes(job: Workload, half: str) -> Iterator[Change]:
         yield Change("Keep the optimizer's state in 8 bits", {"optimizer": "adamw-8bit"})
     if not frozen:
         yield Change(
-            "Train LoRA adapters only", {"lora_rank": _USUAL_RANK, **({"weights_dtype": half} if wide else {})}
+            "Train LoRA adapters only", {"lora_rank": USUAL_LORA_RANK, **({"weights_dtype": half} if wide else {})}
         )
     if job.quantization in ("none", "int8"):
         yield Change("Quantise the frozen weights to 4 bits", {"quantization": "nf4-dq"})

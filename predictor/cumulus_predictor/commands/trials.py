@@ -8,14 +8,14 @@ from cumulus.errors import CumulusError
 from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.estimation import estimate_all, floor
 from cumulus_predictor.kinds.workload import Workload
-from cumulus_predictor.memory.timeline import ACTIVATIONS, BACKWARD_SCRATCH, KV_CACHE, LOGITS
+from cumulus_predictor.memory.timeline import PER_BATCH
 from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate, Verdict
 
 LARGEST_BATCH = 65_536
 
 Changes = dict[str, Any]
 
-_PER_SAMPLE = (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH, ALLOCATOR_CACHE)
+_PER_SAMPLE = (*PER_BATCH, ALLOCATOR_CACHE)
 _GUESSES_BEFORE_HALVING = 6
 
 

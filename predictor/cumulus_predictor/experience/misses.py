@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,11 +14,12 @@ from cumulus.profiles.history import History
 from cumulus.profiles.profile import Profile
 from cumulus.storage.files import read_as, write_record
 from cumulus.storage.home import Home
-from cumulus_predictor import repeats
 from cumulus_predictor.correction.evidence import Scope, is_described
 from cumulus_predictor.correction.features import QUANTITIES
 from cumulus_predictor.correction.site import size_of
 from cumulus_predictor.correction.trees import shipped_correction
+from cumulus_predictor.experience.measured import MeasuredJobs, plan_of
+from cumulus_predictor.experience.readings import exhausted_bytes, figures, is_plausible, lone_outlier
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.result import MOST_RUNS_NAMED, Estimate
 
@@ -28,7 +28,6 @@ RECENT_RUNS = 8
 
 _MOST_SEARCHED = 500
 _MISS = 1.05
-_OUTLIER_RATIO = 2
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,13 @@ def ratio(profile: Profile, baseline: Baseline | Estimate) -> float:
     """Of the device bytes that the run is known to have reached, to those that were estimated."""
     excess = [size - size_of(baseline, name) for name in QUANTITIES if (size := size_of(profile, name))]
     reached = baseline.device_bytes + max(excess[-2:]) if excess else 0
-    return max(reached, repeats.exhausted_bytes(profile)) / baseline.device_bytes
+    return max(reached, exhausted_bytes(profile)) / baseline.device_bytes
 
 
 def widened(estimate: Estimate, base: Estimate, ratios: dict[str, float]) -> Estimate:
     """`base` is the estimate before the site's trees, and `ratios` has those of recent runs by their ids."""
-    if len(ratios) >= 3:
-        far = [run for run, value in ratios.items() if value > _OUTLIER_RATIO * statistics.median(ratios.values())]
-        ratios = {run: value for run, value in ratios.items() if [run] != far}
-    missed = {run: value for run, value in ratios.items() if value > _MISS}
+    outlier = lone_outlier(ratios)
+    missed = {run: value for run, value in ratios.items() if value > _MISS and run != outlier}
     worst = max(missed.values(), default=0)
     if (bound := round(base.required_bytes * worst)) <= estimate.required_bytes:
         return estimate
@@ -65,7 +62,7 @@ class RecentRuns:
     """`compute` gives estimates without the site's learning. They are cached, since each takes as long as the job's."""
 
     def __init__(
-        self, home: Home, jobs: repeats.MeasuredJobs, compute: Callable[[list[Plan]], Sequence[Estimate | None]]
+        self, home: Home, jobs: MeasuredJobs, compute: Callable[[list[Plan]], Sequence[Estimate | None]]
     ) -> None:
         self._home, self._jobs, self._compute = home, jobs, compute
         self._plans: dict[str, Plan | None] = {}
@@ -94,13 +91,13 @@ class RecentRuns:
         for profile in sorted(candidates, key=lambda profile: profile.recorded_at)[::-1][: 2 * _MOST_SEARCHED]:
             if profile.id not in self._plans:
                 model = plan.model if profile.id in own and "config" not in (profile.workload or {}) else None
-                usable = repeats.is_plausible(profile)
-                self._plans[profile.id] = repeats.plan_of(profile, model, offline=True) if usable else None
+                usable = is_plausible(profile)
+                self._plans[profile.id] = plan_of(profile, model, offline=True) if usable else None
             if (ran := self._plans[profile.id]) and is_described(ran) and Scope.of(ran).may_be(scope):
                 run = f"{profile.run_id}/{profile.attempt}" if profile.run_id else profile.id
                 if run not in runs and len(runs) == RECENT_RUNS:
                     break
-                if run not in runs or repeats.figures(profile) > repeats.figures(runs[run][0]):
+                if run not in runs or figures(profile) > figures(runs[run][0]):
                     runs[run] = profile, ran
         return list(runs.values())
 

@@ -11,8 +11,9 @@ from cumulus.profiles.history import History
 from cumulus.profiles.profile import Profile
 from cumulus.storage.files import append_lines, decode_record, encode_record
 from cumulus.storage.home import Home
-from cumulus_predictor import repeats
+from cumulus_predictor.experience import repeats
 from cumulus_predictor.experience.arguments import BATCH
+from cumulus_predictor.experience.readings import is_plausible
 from cumulus_predictor.result import MOST_RUNS_NAMED, Estimate
 
 FORMAT_VERSION = 1
@@ -93,7 +94,7 @@ class ScriptHistory:
     def _profiles(self) -> dict[str, list[Profile]]:
         found: dict[str, list[Profile]] = {}
         for profile in History(self._home.history).profiles() if self._submitted else ():
-            if profile.fingerprint in self._submitted and repeats.is_plausible(profile):
+            if profile.fingerprint in self._submitted and is_plausible(profile):
                 found.setdefault(profile.fingerprint, []).append(profile)
         return found
 
@@ -103,7 +104,7 @@ class ScriptHistory:
         runs, unfinished = [], []
         for fingerprint, profiles in self._profiles.items():
             estimate = repeats.from_profiles(profiles, None)
-            if estimate and any(profile.complete and not profile.oom for profile in profiles):
+            if estimate and any(profile.is_finished for profile in profiles):
                 runs.append(_PastRun(self._submitted[fingerprint], estimate))
             elif any(profile.oom for profile in profiles):
                 unfinished.append(self._submitted[fingerprint])

@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 Config = dict[str, Any]
+ODD_CONFIG_ERRORS = (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError)
+"""A config can hold anything, so code that reads one may raise any of these."""
 
 
 @dataclass(frozen=True)

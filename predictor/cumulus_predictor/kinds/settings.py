@@ -6,6 +6,7 @@ from typing import Any
 from cumulus_predictor.kinds import readers
 from cumulus_predictor.kinds.declaration import EITHER_HINTS, Setting, choice, count, setting, switch
 
+USUAL_LORA_RANK = 16
 _CONFIG = Setting(
     "A transformers or diffusers config, or a pipeline's by component.", readers.read_config, "", hints=()
 )

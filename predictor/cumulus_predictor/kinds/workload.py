@@ -46,9 +46,7 @@ class Workload(DiffusionSettings, LanguageSettings, CommonSettings):
     def to_dict(self) -> dict[str, Any]:
         """The fields that are not at their defaults, ready for JSON."""
         values = {name: value for name, default in _DEFAULTS.items() if (value := getattr(self, name)) != default}
-        if self.lora_targets:
-            values["lora_targets"] = list(self.lora_targets)
-        return values
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Workload":

@@ -8,11 +8,13 @@ from cumulus.profiles.history import History
 from cumulus.profiles.profile import Profile
 from cumulus.storage.files import write_record
 from cumulus.storage.home import Home
-from cumulus_predictor import estimation, repeats
+from cumulus_predictor import estimation
 from cumulus_predictor.correction.evidence import Scope, is_described, least_bytes
 from cumulus_predictor.correction.features import QUANTITIES, setting_features
 from cumulus_predictor.correction.site import FORMAT_VERSION, current_site_model, site_model_path, size_of
 from cumulus_predictor.correction.trees import shipped_correction
+from cumulus_predictor.experience.measured import plan_of
+from cumulus_predictor.experience.readings import is_below, is_plausible
 from cumulus_predictor.experience.rehearsed import rehearsed_jobs
 from cumulus_predictor.learning.site_trees import FEWEST_WORKLOADS, Example, newest, validated
 from cumulus_predictor.result import Estimate
@@ -67,15 +69,15 @@ def refit() -> Refit:
 
 def _examples(profiles: Sequence[Profile]) -> Iterator[Example]:
     """Of the runs that finished, say what they ran or were rehearsed, and have figures that are not absurd."""
-    finished = [item for item in profiles if item.complete and not item.oom and repeats.is_plausible(item)]
-    described = {item.id: plan for item in finished if (plan := repeats.plan_of(item)) and is_described(plan)}
+    finished = [item for item in profiles if item.is_finished and is_plausible(item)]
+    described = {item.id: plan for item in finished if (plan := plan_of(item)) and is_described(plan)}
     plans = {plan.workload: plan for plan in described.values()}
     estimates = dict(zip(plans, estimation.unlearned(list(plans.values())), strict=True))
     rehearsed = rehearsed_jobs(Home.locate(), {profile.fingerprint for profile in finished})
     for profile in finished:
         plan = described.get(profile.id)
         estimate = estimates[plan.workload] if plan else None
-        if plan and estimate and not repeats.is_below(profile, least_bytes(plan, estimate.breakdown)):
+        if plan and estimate and not is_below(profile, least_bytes(plan, estimate.breakdown)):
             yield from _example(profile, estimate, Scope.of(plan), setting_features(plan))
         if job := rehearsed.get(profile.fingerprint):
             yield from _example(profile, job.estimate, job.scope, {})

@@ -16,6 +16,7 @@ KV_CACHE = "KV cache"
 BACKWARD_SCRATCH = "backward scratch"
 COMMUNICATION = "communication buffers"
 WORKSPACE = "cuBLAS workspace"
+PER_BATCH = (ACTIVATIONS, LOGITS, KV_CACHE, BACKWARD_SCRATCH)
 
 ROOT_UNIT = 0
 

@@ -3,6 +3,8 @@
 from cumulus_predictor.kinds.model import Model
 from cumulus_predictor.kinds.workload import Workload
 
+WHOLE_LOGITS = "This counts whole logits. TRL 1.20 makes them a tile at a time: for that, set loss to tiled."
+
 
 def rehearsal_command(workload: Workload) -> str:
     count = workload.gpu_count
@@ -18,7 +20,7 @@ def caveats(workload: Workload, model: Model) -> list[str]:
     if model.uncounted:
         notes.append(f"These parts of the pipeline are not counted: {', '.join(model.uncounted)}. {rehearse}")
     if workload.objective == "dpo" and workload.loss == "standard":
-        notes.append("This counts whole logits. TRL 1.20 makes them a tile at a time: for that, set loss to tiled.")
+        notes.append(WHOLE_LOGITS)
     is_copied = workload.mode == "inference" and workload.gpu_count > 1 and workload.sharding == "none"
     if is_copied and workload.head == "causal-lm":
         notes.append("Each GPU holds the whole model. To split it over the GPUs, as vLLM does, set mode to serving.")

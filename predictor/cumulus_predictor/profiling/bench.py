@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -14,16 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from cumulus.errors import CumulusError
-from cumulus.process.background import outside_job
+from cumulus.process.background import command_for, outside_job
 from cumulus.profiles.profile import Profile
 from cumulus_predictor.kinds.workload import Workload
 
-# Unlike `python -m`, this does not let a user's `random.py` in the working folder shadow a library.
-WORKER = [
-    sys.executable,
-    "-c",
-    "import sys; sys.path[:] = filter(None, sys.path); from cumulus_predictor.profiling.worker import main; main()",
-]
+WORKER = command_for("cumulus_predictor.profiling.worker")
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 _SECONDS_PER_WORKLOAD = 300

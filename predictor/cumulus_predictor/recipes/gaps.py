@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from cumulus_predictor.memory import timeline
 
-PER_BATCH = (timeline.ACTIVATIONS, timeline.LOGITS, timeline.BACKWARD_SCRATCH)
 _STATE = (timeline.GRADIENTS, timeline.OPTIMIZER_STATE, timeline.OPTIMIZER_SCRATCH)
-_EVERYTHING = (*PER_BATCH, *_STATE, timeline.WEIGHTS, timeline.COMMUNICATION)
+_EVERYTHING = (*timeline.PER_BATCH, *_STATE, timeline.WEIGHTS, timeline.COMMUNICATION)
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Effect:
     """The parts of the breakdown that it may shrink."""
 
 
-SAVES_ACTIVATIONS = Effect("likely to save activations", 0.05, PER_BATCH)
+SAVES_ACTIVATIONS = Effect("likely to save activations", 0.05, timeline.PER_BATCH)
 SAVES_STATE = Effect("likely to save gradients or optimizer state", 0.05, _STATE)
 SAVES_WEIGHTS = Effect("likely to save weights, and maybe more", 0.05, _EVERYTHING)
 ADDS = Effect("likely to add memory", 0.25)

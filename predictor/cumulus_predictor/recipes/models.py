@@ -4,13 +4,12 @@ import re
 from typing import Any
 
 from cumulus.errors import InputError
-from cumulus_predictor.catalogue.models import catalogued, find_model
+from cumulus_predictor.catalogue.models import HUB_ID, catalogued, find_model
 from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS_MUCH, SAVES_STATE
 from cumulus_predictor.recipes.keys import KeyEntry
 
 _LAYER_NAME = re.compile(r"[\w.-]+")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def read_model(draft: RecipeDraft, entry: KeyEntry) -> str:
@@ -27,7 +26,7 @@ def read_model(draft: RecipeDraft, entry: KeyEntry) -> str:
         raise InputError(entry.label, name, "is no path in this locale", "Use a UTF-8 locale.") from None
     except InputError:
         # Recipes often name a mirror of a gated model.
-        if folder or not _HUB_ID.fullmatch(name) or not (alike := catalogued(name.partition("/")[2])):
+        if folder or not HUB_ID.fullmatch(name) or not (alike := catalogued(name.partition("/")[2])):
             raise
         draft.notes.append(f"{name} could not be read, so the catalogue's {alike.name} stands for it.")
         draft.values["model"], model = alike.name, alike
@@ -36,8 +35,7 @@ def read_model(draft: RecipeDraft, entry: KeyEntry) -> str:
     if not model.config.get("is_encoder_decoder"):
         draft.values["head"] = "causal-lm"  # The tools load it so, whatever it was saved as.
     draft.config = model.config.get("text_config") or model.config
-    configs = (model.config, draft.config)
-    return next((str(config[key]) for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), "fp32")
+    return str(model.config_value("dtype", "torch_dtype") or "fp32")
 
 
 def read_targets(draft: RecipeDraft, entry: KeyEntry, default: str | None = None) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from cumulus_predictor.kinds.workload import SETTINGS, Workload
+from cumulus_predictor.memory.timeline import PER_BATCH
 from cumulus_predictor.recipes.draft import RecipeDraft
-from cumulus_predictor.recipes.gaps import ADDS, PER_BATCH, Gap
+from cumulus_predictor.recipes.gaps import ADDS, Gap
 from cumulus_predictor.recipes.keys import KeyEntry
 from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate
 

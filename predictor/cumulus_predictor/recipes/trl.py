@@ -2,6 +2,7 @@
 
 import re
 
+from cumulus_predictor.plan.notes import WHOLE_LOGITS
 from cumulus_predictor.recipes import launcher, models, trainer
 from cumulus_predictor.recipes.draft import RecipeDraft
 from cumulus_predictor.recipes.gaps import ADDS, EITHER, SAVES_ACTIVATIONS
@@ -106,6 +107,4 @@ def _read_task(draft: RecipeDraft, keys: Keys, task: str, *, is_current: bool) -
     elif is_current:
         draft.leave_out(keys["label_smoothing_factor"], ADDS)
     elif task == "sft" and not draft.values.get("liger"):
-        draft.notes.append(
-            "This counts whole logits. TRL 1.20 makes them a tile at a time: for that, set loss to tiled."
-        )
+        draft.notes.append(WHOLE_LOGITS)

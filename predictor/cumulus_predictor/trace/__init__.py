@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from cumulus.errors import CumulusError
+from cumulus.process.background import command_for
 from cumulus_predictor.memory.timeline import Timeline
 from cumulus_predictor.plan import Plan
 from cumulus_predictor.trace import cache
@@ -20,8 +20,6 @@ _MOST_WORKERS = 4
 _TRACES_PER_START = 6
 """Starting a worker costs about as much as this many small traces."""
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-# Unlike `python -m`, this does not let a user's `data.py` or `random.py` in the working folder shadow a library.
-_START = "import sys; sys.path[:] = filter(None, sys.path); from cumulus_predictor.trace.worker import main; main()"
 
 
 def timelines(plans: Sequence[Plan]) -> list[Timeline | CumulusError]:
@@ -54,7 +52,7 @@ def _run_worker(plans: dict[Path, Plan]) -> dict[Path, Timeline | CumulusError]:
         ]
         try:
             worker = subprocess.run(
-                [sys.executable, "-c", _START],
+                command_for("cumulus_predictor.trace.worker"),
                 input=json.dumps(requests).encode(),
                 capture_output=True,
                 env={**os.environ, **_ENVIRONMENT},

@@ -9,7 +9,7 @@ import cumulus_predictor
 from cumulus.errors import CumulusError
 from cumulus.storage.home import Home
 from cumulus.text.console import printable
-from cumulus.tracking.destination import Destination
+from cumulus.tracking.secrets import redacted, secrets_among
 from cumulus_predictor.recipes.invocation import parse
 from cumulus_predictor.result import Estimate
 from cumulus_scheduler.jobs.spec import JobSpec
@@ -59,7 +59,7 @@ def from_config(task: JobSpec, bundle: Bundle, home: Home, *, has_setup: bool) -
         digest = _digest([file for file in recipe.files if file not in bundle.sources.values()])
     except (CumulusError, OSError) as error:
         # The tool may well accept what Cumulus cannot read, so the job still runs.
-        reason = Destination.from_environment({}, name="", hide=task.env.values()).redact(str(error))
+        reason = redacted(str(error), secrets_among(task.env.values()))
         return Configured(failure=printable(reason)[:_LONGEST_REASON].rstrip(". "))
     return Configured(estimate, None, recipe.least_bytes(estimate), digest)
 

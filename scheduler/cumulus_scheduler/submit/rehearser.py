@@ -20,11 +20,11 @@ from cumulus.storage.files import read_as, write_record
 from cumulus.storage.home import Home
 from cumulus.storage.run_folder import RunFolder
 from cumulus.text.console import printable
-from cumulus.tracking.destination import Destination
+from cumulus.tracking.secrets import redacted, secrets_among
 from cumulus_predictor import Rehearsal, RehearsalError, rehearse
 from cumulus_predictor.catalogue.gpus import GpuModel, find_gpu
+from cumulus_predictor.experience.repeats import was_measured
 from cumulus_predictor.rehearsal.result import restored
-from cumulus_predictor.repeats import was_measured
 from cumulus_scheduler.backends.interface import Backend
 from cumulus_scheduler.environments.requirements import ensure_environment, is_satisfied
 from cumulus_scheduler.jobs.attempts import Launch
@@ -66,12 +66,11 @@ class Rehearser:
         try:
             return self._size(task, fingerprint)
         except (CumulusError, OSError) as error:
-            hidden = Destination.from_environment({}, name="", hide=task.env.values())
-            reason = str(error)
+            reason, secrets = str(error), secrets_among(task.env.values())
             if isinstance(error, RehearsalError) and error.output:
-                logger.warning("%s", hidden.redact(reason))
+                logger.warning("%s", redacted(reason, secrets))
                 reason = f"{error.reason} {error.last_words}"
-            return printable(hidden.redact(reason))[:_LONGEST_REASON].rstrip(". ")
+            return printable(redacted(reason, secrets))[:_LONGEST_REASON].rstrip(". ")
 
     def _size(self, task: JobSpec, fingerprint: str) -> Rehearsal:
         if task.worker_image:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from cumulus_predictor.formula.ops import FP32
 from cumulus_predictor.plan import Plan
 
-_FP32 = 4
 _TILE_TOKENS, _TILE_WORDS = 4096, 32768
 
 
@@ -26,5 +26,5 @@ def head_loss(plan: Plan, tokens: int, width: int, vocabulary: int, *, weight_si
         return HeadLoss((rows * vocabulary * compute, is_cast * vocabulary * width * compute), (), True)
     tile = min(tokens, _TILE_TOKENS) * _TILE_WORDS * compute, is_cast * min(vocabulary, _TILE_WORDS) * width * compute
     # TRL sums the gradients in fp32, and then casts them.
-    sums = (tokens * width * _FP32, trained * vocabulary * width * _FP32) if weight_size < _FP32 else ()
+    sums = (tokens * width * FP32, trained * vocabulary * width * FP32) if weight_size < FP32 else ()
     return HeadLoss(tile, (*tile, *sums), False)
