@@ -16,6 +16,7 @@ from cumulus_scheduler.backends.pool import membership
 from cumulus_scheduler.backends.pool.daemons import Daemons
 from cumulus_scheduler.backends.pool.head.roll import Roll
 from cumulus_scheduler.backends.pool.roles import Role
+from cumulus_scheduler.backends.pool.worker.site import leaving_mark, pause_mark
 from cumulus_scheduler.supervision.commands import free_port
 
 
@@ -87,3 +88,7 @@ class SmallPool:
                 for job_id in unfinished:
                     user.client.cancel(job_id)
             user.close()
+            if pause_mark(self.worker).exists():
+                self.command(self.worker, "resume")
+            if leaving_mark(self.worker).exists():
+                self.command(self.worker, "start")

@@ -140,6 +140,8 @@ def _for_worker(role: Role) -> Mapping[str, object]:
     return {
         "DAEMON_LIST": "MASTER, STARTD",
         "USE_SHARED_PORT": "false",
+        # AES does not work over UDP, and a daemon whose signs of life do not arrive is killed after an hour.
+        "WANT_UDP_COMMAND_SOCKET": "false",
         "STARTD_NAME": f"{role.terms().name}@pool",
         "MASTER_NAME": f"{role.terms().name}@pool",
         "CCB_ADDRESS": "$(COLLECTOR_HOST)",

@@ -27,7 +27,7 @@ from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.roles import Invitation, Kind, Role, Terms, identity, machine_environment
 from cumulus_scheduler.backends.pool.worker.berths import berth_for, clear_abandoned
 from cumulus_scheduler.backends.pool.worker.keys import private_keys
-from cumulus_scheduler.backends.pool.worker.site import leaving_mark, shut_in
+from cumulus_scheduler.backends.pool.worker.site import has_guests, leaving_mark, shut_in
 
 DEFAULT_PORT = 9618
 _PATIENCE_SECONDS = 90
@@ -178,7 +178,7 @@ def listed_offer(worker: Role) -> Offer | None:
 
 
 def _has_left(worker: Role, for_good: bool) -> bool:
-    if any((worker.path / "execute").iterdir()) or ((offer := listed_offer(worker)) and not offer.closed):
+    if has_guests(worker) or ((offer := listed_offer(worker)) and not offer.closed):
         return False
     time.sleep(3 * for_good)  # For the placer to see that it should forget this worker.
     return True

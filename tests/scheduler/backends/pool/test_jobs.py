@@ -8,6 +8,7 @@ from cluster import Cluster
 from cumulus import CumulusClient
 from cumulus.profiles.history import History
 from cumulus.units import GIB
+from cumulus_scheduler.backends.pool.daemons import Daemons
 from cumulus_scheduler.jobs.timeline import read_timeline
 from mlflow_runs import curve, prepare_database, runs
 from nvidia_driver import USE_GPU
@@ -163,12 +164,26 @@ def test_the_head_drains_a_worker_and_a_stopped_one_comes_back(member):
     keeper.undrain()
     member.wait_for_output(job_id, "started", count=2)
 
+    (pool.worker.path / "execute" / "dir_1").mkdir()  # As HTCondor keeps that of an attempt whose end it missed.
     pool.command(pool.worker, "stop")
     member.wait_until(job_id, lambda job: job.evictions == 2)
     pool.command(pool.worker, "start")
 
     member.wait_for_output(job_id, "started", count=3)
     member.dismiss(job_id)
+
+
+def test_a_job_outlasts_the_time_after_which_htcondor_takes_a_silent_daemon_to_hang(member):
+    with member.pool.further_worker("patient", "simulated_gpus = [48]") as worker:
+        with (worker.path / "condor_config").open("a") as settings:
+            settings.write("NOT_RESPONDING_TIMEOUT = 15\n")
+        (startd,) = (each for each in Daemons(worker).master().children() if each.name() == "condor_startd")
+        startd.kill()  # Its successor reads that.
+
+        job_id = member.submit("import time; print('started', flush=True); time.sleep(20)", vram_gb=40)
+        member.wait_until(job_id, lambda job: job.status.is_final or member.output(job_id).count("started") > 1)
+
+    assert member.output(job_id).count("started") == 1
 
 
 def test_a_broken_worker_does_not_swallow_jobs(member):

@@ -14,12 +14,14 @@ from waiting import until
 pytestmark = [pytest.mark.xdist_group("lab"), pytest.mark.system]
 
 FIT = """
-    import hashlib, pathlib, sys, time
+    import hashlib, os, pathlib, sys, time
     import lightning, torch
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning_cumulus import CumulusCallback
 
     class Model(lightning.LightningModule):
+        steps = 0
+
         def __init__(self, folder):
             super().__init__()
             self.save_hyperparameters()
@@ -27,7 +29,9 @@ FIT = """
 
         def training_step(self, batch):
             print("step", self.global_step, flush=True)
-            time.sleep(float(sys.argv[1]))
+            Model.steps += 1
+            if Model.steps > 12 and os.environ["CUMULUS_ATTEMPT"] in sys.argv:
+                time.sleep(5)  # Those attempts are to be cut short.
             loss = torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
             self.log("loss", loss)
             return loss
@@ -88,6 +92,8 @@ def lab(whole_lab):
             machine.boot()
             machine.cumulus("pool", "start")
         (machine.disk / "finish").unlink(missing_ok=True)
+    for worker in whole_lab.workers.values():
+        worker.cumulus("pool", "resume")
     for job in whole_lab.laptop.json("jobs"):
         if not job["ended_at"]:
             whole_lab.laptop.cumulus("cancel", job["job_id"])
@@ -127,13 +133,13 @@ def steps(output):
 
 def test_a_fit_that_an_owner_evicts_and_that_then_loses_its_worker_ends_on_the_undisturbed_weights(lab):
     laptop = lab.laptop
-    expected = result(laptop, submit(laptop, FIT, "--", 0), "result.txt")
-    job_id = submit(laptop, FIT, "--", 0.5)
+    expected = result(laptop, submit(laptop, FIT), "result.txt")
+    job_id = submit(laptop, FIT, "--", 1, 2)
 
     first = running(lab, job_id, 1, "step 9")
     first.cumulus("pool", "pause")
     second = running(lab, job_id, 2, "step")
-    reached = steps(laptop.cumulus("logs", job_id))[-1]
+    reached = steps(laptop.cumulus("logs", job_id).split("--- attempt")[1])[0]
     running(lab, job_id, 2, f"step {reached + 9}")
     second.cut_power()
     assert first is not second

@@ -176,7 +176,7 @@ class PinnedAttempts:
         cause = row["reason"] if row["stop"] else _leaving(row, worker)
         exit = replace(exit, message=exit.message.replace(TOLD_TO_LEAVE, cause))
         self._files(job_id, attempt).write_exit(exit)
-        shutil.rmtree(self._store.stage(job_id, attempt), ignore_errors=True)
+        self._store.clear_stage(job_id, attempt)
         try:
             job, exits = self._store.order(job_id).job(), read_exits(folder, attempt)
             self._store.unpack_events(job_id)

@@ -68,6 +68,11 @@ class Store:
         """For what goes to the worker."""
         return self.folder(job_id).attempt(attempt) / "stage"
 
+    def clear_stage(self, job_id: str, attempt: int) -> None:
+        """The folder stays. Without it HTCondor fails to end the attempt, and waits for hours to try again."""
+        for path in self.stage(job_id, attempt).glob("*"):
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+
     def forget(self, job_ids: Sequence[str]) -> None:
         """All tasks of an array go together."""
         for job_id in job_ids:

@@ -4,6 +4,7 @@ The supervisor is a child of its own, since it ends all its descendants and the 
 """
 
 import logging
+import math
 import multiprocessing
 import os
 import shutil
@@ -24,7 +25,7 @@ from cumulus_scheduler.backends.pool.order import ASSIGNMENT, TOLD_TO_LEAVE, Ord
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.backends.pool.worker.berths import berth_for, usual_berth
 from cumulus_scheduler.backends.pool.worker.sender import Sender
-from cumulus_scheduler.backends.pool.worker.site import closed_note, guests_home, machine_of, shut_in
+from cumulus_scheduler.backends.pool.worker.site import closed_note, guests_home, guests_lock, machine_of, shut_in
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.environments.images import choose_runtime, resolve_mounts
 from cumulus_scheduler.jobs.announcement import SIMULATED_TAGS
@@ -129,6 +130,7 @@ class Runner:
 
 
 def main(worker: Role, scratch: Path, condor_id: int) -> None:
+    guests_lock(worker).acquire(math.inf, shared=True)
     settings, job_id = Settings.load(worker.home), assigned_job(scratch / ASSIGNMENT)
     with berth_for(settings.job_parent, job_id) as berth:
         Runner(worker, settings, scratch, JobFolder(berth / job_id), condor_id).run()

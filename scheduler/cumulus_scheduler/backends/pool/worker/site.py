@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
 from cumulus_scheduler.backends.local.machine import Machine
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.roles import Role
@@ -19,6 +20,17 @@ def guests_home(worker: Role) -> Home:
 def machine_of(worker: Role, settings: PoolSettings) -> Machine:
     folder = settings.reservations_folder or (str(worker.home.scheduler) if settings.simulated_gpus else None)
     return Machine(guests_home(worker), replace(settings, reservations_folder=folder), settings.simulated_gpus)
+
+
+def guests_lock(worker: Role) -> ProcessLock:
+    """Every attempt shares it until it has sent its last. HTCondor may keep an attempt's folder for hours after."""
+    return ProcessLock(worker.path / "guests.lock")
+
+
+def has_guests(worker: Role) -> bool:
+    is_free = (lock := guests_lock(worker)).acquire()
+    lock.release()
+    return not is_free
 
 
 def pause_mark(worker: Role) -> Path:

@@ -14,7 +14,7 @@ from cumulus_scheduler.backends.pool.offer import Offer
 from cumulus_scheduler.backends.pool.roles import Role
 from cumulus_scheduler.backends.pool.worker.berths import clear_abandoned
 from cumulus_scheduler.backends.pool.worker.owner import OwnerWatch
-from cumulus_scheduler.backends.pool.worker.site import closed_note, leaving_mark, machine_of
+from cumulus_scheduler.backends.pool.worker.site import closed_note, has_guests, leaving_mark, machine_of
 from cumulus_scheduler.backends.registry import Settings
 from cumulus_scheduler.environments.images import NoRuntimeError, find_runtime
 from cumulus_scheduler.jobs.reports import GpuReport
@@ -50,7 +50,7 @@ def watch(worker: Role) -> None:
             offer = replace(
                 offer,
                 closed="is leaving the pool",
-                has_left=bool(leaving_mark(worker).read_text()) and not any((worker.path / "execute").iterdir()),
+                has_left=bool(leaving_mark(worker).read_text()) and not has_guests(worker),
             )
         if said != (said := (offer, int(time.time()) // 20 * 20 + _FRESH_SECONDS)):
             with suppress(OSError):  # On a full disk the jobs must leave all the same.
