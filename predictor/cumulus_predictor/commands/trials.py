@@ -8,6 +8,7 @@ from cumulus.errors import CumulusError
 from cumulus_predictor.catalogue.cards import Card
 from cumulus_predictor.estimation import estimate_all, floor
 from cumulus_predictor.kinds.workload import Workload
+from cumulus_predictor.memory.lines import along_line
 from cumulus_predictor.memory.timeline import PER_BATCH
 from cumulus_predictor.result import ALLOCATOR_CACHE, Estimate, Verdict
 
@@ -81,7 +82,7 @@ class Trials:
                 return good
             guesses += 1
             points = needs if len(needs) > 1 else {0: needs[sizes[0]] * _fixed_share(estimates[0]), **needs}
-            guess = _along_line(points, room) if guesses <= _GUESSES_BEFORE_HALVING else None
+            guess = along_line(points, room) if guesses <= _GUESSES_BEFORE_HALVING else None
             if guess is None:
                 guess = 1 if not good else (good + bad) // 2 if bad <= limit else 4 * good
             size = max(good + 1, min(guess, bad - 1))
@@ -96,12 +97,3 @@ def _needed(estimate: Estimate | None, goal: Verdict) -> float:
 
 def _fixed_share(estimate: Estimate | None) -> float:
     return 1 - sum(estimate.breakdown.get(kind, 0) for kind in _PER_SAMPLE) / estimate.device_bytes if estimate else 1
-
-
-def _along_line(needs: dict[int, float], room: int) -> int | None:
-    """Where the line through the two points nearest to `room` crosses it."""
-    nearest = sorted(needs, key=lambda size: abs(needs[size] - room))[:2]
-    small, large = min(nearest), max(nearest)
-    if not needs[small] < needs[large] < float("inf"):
-        return None
-    return small + int((room - needs[small]) * (large - small) // (needs[large] - needs[small]))

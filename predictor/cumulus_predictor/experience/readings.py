@@ -58,5 +58,6 @@ def lone_outlier(peaks: Mapping[str, float]) -> str | None:
     """Where several runs agree, a single one far above them is a bad reading."""
     if len(peaks) < 3:
         return None
-    far = [run for run, peak in peaks.items() if peak > _OUTLIER_RATIO * statistics.median(peaks.values())]
+    limit = _OUTLIER_RATIO * statistics.median(peaks.values())
+    far = [run for run, peak in peaks.items() if peak > limit]
     return far[0] if len(far) == 1 else None

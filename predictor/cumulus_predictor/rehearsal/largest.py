@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cumulus.errors import InputError
+from cumulus_predictor.memory.lines import along_line
 from cumulus_predictor.rehearsal.estimation import rehearse_request
 from cumulus_predictor.rehearsal.request import RehearsalRequest
 from cumulus_predictor.rehearsal.result import Rehearsal
@@ -76,20 +77,11 @@ def search(need: Callable[[int], int | None], room: int, limit: int) -> int:
             needs[guess] = size
         low, high = (guess, high) if size is not None and size <= room else (low, guess)
         if high > limit:
-            guess = min(_along_line(needs, room) or limit, _LONGEST_JUMP * low)
+            guess = min(along_line(needs, room) or limit, _LONGEST_JUMP * low)
             guess = max(guess, low + 2**stalls)
             stalls += guess < 2 * low
         else:
             stalls = stalls + 1 if 2 * (high - low) > width else 0
-            guess = (high in needs and stalls < 3 and _along_line(needs, room)) or (low + high) // 2
+            guess = (high in needs and stalls < 3 and along_line(needs, room)) or (low + high) // 2
         guess = max(low + 1, min(guess, high - 1))
     return low
-
-
-def _along_line(needs: dict[int, int], room: int) -> int | None:
-    """Where the line through the two points that are nearest to `room` meets it."""
-    if len(needs) < 2:
-        return None
-    first, second = sorted(needs, key=lambda value: abs(needs[value] - room))[:2]
-    slope = (needs[second] - needs[first]) / (second - first)
-    return max(1, int(first + (room - needs[first]) / slope)) if slope > 0 else None

@@ -49,7 +49,9 @@ def ui(
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     os.chdir(home.root)
     stores = ["--backend-store-uri", uri, "--artifacts-destination", str(home.mlflow_artifacts)]
-    options = [*stores, "--host", host, "--port", str(port), "--workers", "1", "--uvicorn-opts=--no-access-log"]
+    # MLflow passes on the Ctrl-C that uvicorn has had already, and a lifespan that is cut short prints a traceback.
+    uvicorn = "--uvicorn-opts=--no-access-log --lifespan off"
+    options = [*stores, "--host", host, "--port", str(port), "--workers", "1", uvicorn]
     if entry_points(group="mlflow.app", name="cumulus"):  # A source tree that is not installed has none.
         options += ["--app-name", "cumulus"]
     from mlflow.cli import cli  # In this process, which has spent seconds on importing MLflow already.

@@ -36,10 +36,18 @@ def test_a_reader_gets_each_event_once_whatever_a_killed_writer_left(tmp_path):
     assert [int(event.fields["message"]) for event in seen] == list(range(200))
 
 
-def test_a_password_in_a_url_is_a_secret_without_being_named():
+def test_a_password_in_a_url_is_a_secret_without_being_named(home, folder):
     text = "sftp://me:hunter2@host:22/runs and http://host:80/a@b"
+    folder.destination.unlink()
+    Destination(name="run").save_once(folder)
+    folder.logs.mkdir()
+    (folder.logs / "rank-0.log").write_text(text)
+    EventLog(folder).status("succeeded", "over")
 
-    assert Destination(name="run").redact(text) == text.replace("hunter2", "[hidden]")
+    ship(home, folder)
+
+    _, (run,) = runs(home)
+    assert artifact_text(run, "logs/rank-0.log") == text.replace("hunter2", "[hidden]")
 
 
 def test_attempts_make_one_run_whose_curve_repeats_no_step(home, folder):
@@ -141,7 +149,7 @@ def test_a_run_outlives_a_dead_server_and_arrives_when_it_is_back(home, warm, tm
 
     prepare_database(home)
     command = [sys.executable, "-m", "cumulus_scheduler", "ui", "--port", str(port)]
-    server = subprocess.Popen(command, start_new_session=True)
+    server = subprocess.Popen(command, start_new_session=True, stderr=(said := tmp_path / "said").open("w"))
     try:
         until(lambda: not any(outbox.outbox(home).iterdir()), "the outbox to empty", timeout=240)
         client, (run,) = runs(home, uri)
@@ -149,8 +157,9 @@ def test_a_run_outlives_a_dead_server_and_arrives_when_it_is_back(home, warm, tm
         assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["final.json"]
         assert b"MLflow" in urllib.request.urlopen(uri).read()
     finally:
-        os.killpg(server.pid, signal.SIGKILL)
+        os.killpg(server.pid, signal.SIGINT)
         server.wait()
+    assert "Traceback" not in said.read_text()
     until(lambda: not outbox.shipper_lock(home).is_held(), "the shipper to end by itself")
 
 
