@@ -7,11 +7,13 @@ import time
 from collections import Counter
 
 from cumulus.storage.home import Home
+from cumulus.storage.locks import ProcessLock
+from cumulus.tracking import outbox
 from cumulus_scheduler.backends.pool.backend import TRACKED, PoolBackend, courier_lock
 from cumulus_scheduler.backends.pool.condor import CondorError, UnreachableError
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.backends.pool.roles import Role
-from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE
+from cumulus_scheduler.jobs.folder import FOLDER_DAMAGE, JobFolder
 
 _PAUSE_SECONDS = 5.0
 _MOST_FAILURES = 20
@@ -24,14 +26,20 @@ def serve(home: Home) -> None:
     lock, failures = courier_lock(member), Counter[str]()
     if not lock.acquire(timeout=1):
         return
+    followed: dict[str, ProcessLock] = {}
     while member.is_taken:
         time.sleep(_PAUSE_SECONDS)
         due = [job for job in backend.reports() if backend.is_under_way(job) and failures[job.job_id] < _MOST_FAILURES]
+        for job_id in followed.keys() - {job.job_id for job in due if job.status == "running"}:
+            followed.pop(job_id).release()
         try:
             for report in due:
                 try:
                     if report.status != "pending":
                         backend.bring(report, TRACKED)
+                    # Or the shipper would end after each fetch, and the next would import MLflow again.
+                    if report.status == "running" and report.job_id not in followed:
+                        followed[report.job_id] = outbox.follow(home, JobFolder.of(home, report.job_id))
                     failures[report.job_id] = 0
                 except UnreachableError:
                     raise

@@ -7,6 +7,7 @@ import pytest
 from cluster import Cluster
 from cumulus import CumulusClient
 from cumulus.profiles.history import History
+from cumulus.tracking import outbox
 from cumulus.units import GIB
 from cumulus_scheduler.backends.pool.daemons import Daemons
 from cumulus_scheduler.jobs.timeline import read_timeline
@@ -102,6 +103,7 @@ def test_an_evicted_job_becomes_one_mlflow_run_without_being_asked_for(member, m
     """
     pool, job_id = member.pool, member.submit(source)
     member.wait_for_output(job_id, "started")
+    until(outbox.follower_lock(member.client.folder(job_id)).is_held, "the shipper to be told to stay")
     pool.command(pool.worker, "pause")
     member.wait_until(job_id, lambda job: job.status == "pending")
     pool.command(pool.worker, "resume")
@@ -112,6 +114,7 @@ def test_an_evicted_job_becomes_one_mlflow_run_without_being_asked_for(member, m
     assert curve(client, run, "loss") == [(1, 1), (2, 0.5)]
     assert run.data.tags["cumulus.run_id"] == job_id
     assert "cumulus.simulated" in run.data.tags
+    until(lambda: not outbox.shipper_lock(member.home).is_held(), "the shipper to end")
 
 
 def test_a_sweep_installs_its_requirements_on_the_worker_and_keeps_a_files_mode(member, wheel):
