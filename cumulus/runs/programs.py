@@ -13,9 +13,15 @@ from pathlib import Path
 from cumulus.process.ranks import global_rank
 from cumulus.runs.attempt import Attempt
 from cumulus.storage.locks import ProcessLock
+from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import EventLog
 
 _OF_ONE_RANK = re.compile(r"--local[-_]rank=|hydra\.(run\.dir|job\.name|output_subdir)=")
+_STARTS_OVER = (
+    "No earlier attempt ran this program with these arguments, so it starts from its beginning. "
+    "If it should have resumed, keep time stamps and the like out of them."
+)
+_INSTALLED = re.compile(r"^/.*/(site-packages|dist-packages|bin)/")
 
 
 def of_this_program(attempt: Attempt) -> Attempt:
@@ -33,9 +39,11 @@ def events_of_fit(attempt: Attempt, name: str, title: str) -> EventLog:
 @cache
 def _name(job: Path, attempt: int) -> str:
     """By its arguments, and by how often the command has started it with those in this attempt."""
-    arguments = [word for word in sys.argv if not _OF_ONE_RANK.match(word)]
-    digest = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(json.dumps(_arguments(job)).encode()).hexdigest()[:12]
     folder = job / "programs" / digest
+    if global_rank() == 0 and _replaces_another(folder, attempt):
+        print(_STARTS_OVER, file=sys.stderr)
+        EventLog(RunFolder(job), attempt=attempt).note(_STARTS_OVER)
     start = f"{attempt}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}-{global_rank()}"
     for count in itertools.count(1):
         running = ProcessLock(folder / f"{start}-{count}.lock")
@@ -51,3 +59,18 @@ def _name(job: Path, attempt: int) -> str:
     # Which of them starts first is chance.
     print("Cumulus cannot resume programs that run side by side with the same arguments.", file=sys.stderr)
     return f"program-{digest}-{count}-attempt-{attempt}"
+
+
+def _arguments(job: Path) -> list[str]:
+    """The same on every machine, though each has Python, the account's home and perhaps the job in another place."""
+    words = [word.replace(f"{job}/", "") for word in sys.argv if not _OF_ONE_RANK.match(word)]
+    words[:1] = [_INSTALLED.sub("", program) for program in words[:1]]
+    return [word.replace(f"{Path.home()}/", "~/") for word in words]
+
+
+def _replaces_another(folder: Path, attempt: int) -> bool:
+    """Whether it is new in this attempt, which has passed over a program that an earlier one started."""
+    starts = set(folder.parent.glob("*/*.begun"))
+    now = {start for start in starts if start.name.startswith(f"{attempt}-")}
+    earlier = {start.parent for start in starts - now}
+    return folder not in earlier and not earlier <= {start.parent for start in now}

@@ -1,6 +1,7 @@
 """Jobs that are commands: shells, launchers and console scripts, as people run them."""
 
 import os
+import shutil
 
 import pytest
 
@@ -149,6 +150,28 @@ def test_each_program_of_a_command_resumes_from_its_own_checkpoints(cluster, sub
     cluster.finish(job_id)
     lines = [line for line in cluster.output(job_id).splitlines() if " has " in line]
     assert lines == ["a has None", "b has None", "c has None", "a has a", "b has b", "c has c"]
+    assert "from its beginning" not in cluster.output(job_id)
+
+
+@pytest.mark.parametrize(
+    ("place", "arguments", "starts"),
+    [("lib/site-packages/tool", '"$HOME/data"', 2), ("bin", "", 2), ("bin", "--name=run$CUMULUS_ATTEMPT", 1)],
+)
+def test_an_installed_program_resumes_wherever_it_lies_and_one_with_new_arguments_says_that_it_cannot(
+    cluster, submit, tmp_path, place, arguments, starts
+):
+    script = cluster.script(SAVES.replace("not job.is_resumed", 'os.environ["CUMULUS_ATTEMPT"] == "1"'))
+    for machine in ("1", "2"):
+        (tmp_path / machine / place).mkdir(parents=True)
+        shutil.copy(script, tmp_path / machine / place)
+    job_id = submit(f'export HOME="{tmp_path}/$CUMULUS_ATTEMPT"; python "$HOME/{place}/train.py" {arguments}')
+    cluster.wait_for_output(job_id, "start 1")
+
+    cluster.run("", priority=9)
+
+    cluster.finish(job_id)
+    assert cluster.output(job_id).splitlines()[-1] == f"start {starts}"
+    assert ("starts from its beginning" in cluster.command("status", job_id).stdout) == (starts == 1)
 
 
 def test_a_line_fails_with_its_part_takes_arguments_where_it_says_and_keeps_its_secrets(cluster, submit):
