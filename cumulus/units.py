@@ -7,7 +7,7 @@ from cumulus.errors import InputError
 MIB = 2**20
 GIB = 2**30
 
-_SIZE = re.compile(r"(?P<number>\d{1,18}(?:\.\d{1,18})?) ?(?:(?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(?P<number>\d{1,18}(?:\.\d{1,18})?)\s?(?:(?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):(\d\d):(\d\d)")
 _SPAN = re.compile("".join(rf"(?:(\d{{1,9}}(?:\.\d{{1,9}})?) ?{unit} ?)?" for unit in ("d", "h", "m(?:in)?", "s")))
 

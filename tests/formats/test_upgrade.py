@@ -15,6 +15,7 @@ from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import has_saved
 from cumulus_scheduler.jobs.timeline import read_timeline
 from waiting import until
+from warm import QUICK_START
 
 ROOT = Path(__file__).parents[2]
 RELEASE = "236ce11"
@@ -94,7 +95,8 @@ def upgrade(release, tmp_path, monkeypatch):
     """New processes import the release until this is called."""
     installed = tmp_path / "installed"
     installed.symlink_to(release)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(str(installed / name) for name in ("", "predictor", "scheduler")))
+    folders = [str(installed / name) for name in ("", "predictor", "scheduler")]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([*folders, QUICK_START]))
     assert python(tmp_path, WHICH).stdout == "old\n"
 
     def replace():

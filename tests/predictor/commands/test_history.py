@@ -108,7 +108,7 @@ def test_list_finds_a_gpu_by_any_of_its_names(cumulus):
 
 def test_a_table_of_measurements_as_a_spreadsheet_saves_it(cumulus):
     Path("clean.csv").write_text(HEADER + ROW)
-    Path("saved.csv").write_text(f"Runs\n{HEADER.upper().replace(',', ';')}gpt2;T4;4;1,073,741,824;2 GiB;FALSE\n")
+    Path("saved.csv").write_text(f"Runs\n{HEADER.upper().replace(',', ';')}gpt2;T4;4;1,073,741,824;2\xa0GiB;FALSE\n")
     assert cumulus("history import --no-train --json clean.csv").json["imported"] == 1
     assert cumulus("history import --no-train --json saved.csv").json["already_known"] == 1
     (found,) = History().profiles()
