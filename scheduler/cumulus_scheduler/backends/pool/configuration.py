@@ -120,6 +120,7 @@ def _for_head(role: Role, revoked: Iterable[str]) -> Mapping[str, object]:
         "SCHEDD_INTERVAL": 5,
         "ALIVE_INTERVAL": 10,
         "HISTORY": "",
+        "QUEUE_CLEAN_INTERVAL": 600,  # Every letter adds kilobytes to the journal, which a restart reads whole.
         "START_LOCAL_UNIVERSE": "false",
         "START_SCHEDULER_UNIVERSE": "false",
         "SCHEDD_ALLOW_LATE_MATERIALIZE": "false",

@@ -23,13 +23,14 @@ logger = logging.getLogger("cumulus")
 
 def serve(home: Home) -> None:
     member, backend = Role(home, "member"), PoolBackend(home, PoolSettings())
-    lock, failures = courier_lock(member), Counter[str]()
+    lock, failures = courier_lock(member), Counter[tuple[str, str]]()
     if not lock.acquire(timeout=1):
         return
     followed: dict[str, ProcessLock] = {}
     while member.is_taken:
         time.sleep(_PAUSE_SECONDS)
-        due = [job for job in backend.reports() if backend.is_under_way(job) and failures[job.job_id] < _MOST_FAILURES]
+        under_way = filter(backend.is_under_way, backend.reports())
+        due = [job for job in under_way if failures[job.job_id, job.status] < _MOST_FAILURES]
         for job_id in followed.keys() - {job.job_id for job in due if job.status == "running"}:
             followed.pop(job_id).release()
         try:
@@ -40,11 +41,11 @@ def serve(home: Home) -> None:
                     # Or the shipper would end after each fetch, and the next would import MLflow again.
                     if report.status == "running" and report.job_id not in followed:
                         followed[report.job_id] = outbox.follow(home, JobFolder.of(home, report.job_id))
-                    failures[report.job_id] = 0
+                    failures[report.job_id, report.status] = 0
                 except UnreachableError:
                     raise
                 except (OSError, *FOLDER_DAMAGE) as error:
-                    failures[report.job_id] += 1
+                    failures[report.job_id, report.status] += 1
                     logger.warning("Could not fetch %s: %s", report.job_id, error)
             backend.learn()
         except CondorError:

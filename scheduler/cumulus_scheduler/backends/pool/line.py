@@ -22,7 +22,7 @@ from cumulus_scheduler.backends.pool.roles import FORMAT_VERSION, Role
 from cumulus_scheduler.jobs.folder import JobFolder
 
 _PATIENCE_SECONDS = 120
-_TRIES = 3
+_TRIES = 5
 
 logger = logging.getLogger("cumulus")
 
@@ -99,28 +99,29 @@ class HeadLine:
 
     def fetch(self, folder: JobFolder, parts: Sequence[str]) -> None:
         """Of a job that has started. A blob may be replaced between the reading of its index and its own."""
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                self._fetch(folder, parts)
-                return
-            except CondorError as error:
-                if type(error) is not CondorError or not tries_left:
-                    raise
-
-    def _fetch(self, folder: JobFolder, parts: Sequence[str]) -> None:
-        job_id, kept, timeline = folder.run_id, packs.Shelf(folder.path / "pool"), f"{TIMELINE}.jsonl"
+        kept = packs.Shelf(folder.path / "pool")
         with self.scratch() as scratch, ExitStack() as locks:
             for part in parts:
                 locks.enter_context(ProcessLock(kept.path / f"{part}.lock"))
-            arrived = packs.Shelf(scratch).create()
-            post.receive(self._head, [f"{job_id}/events/{timeline}", f"{job_id}/indexes"], scratch)
-            changes = {part: (arrived.index(part), packs.still_there(kept.index(part), folder.path)) for part in parts}
-            blobs = {blob for index, known in changes.values() for blob in packs.blobs_of(index, known)}
-            post.receive(self._head, [f"{job_id}/blobs/{blob}" for blob in blobs], arrived.blobs)
-            for part, (index, known) in changes.items():
-                if index != known:
-                    packs.unpack(index, known, arrived, folder.path)
-                    kept.write_index(part, index)
-            if "events" in parts:
-                with (scratch / timeline).open("rb") as source, replacing(folder.events / timeline) as target:
-                    shutil.copyfileobj(source, target)
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    self._fetch(folder, parts, kept, packs.Shelf(scratch).create())
+                    return
+                except CondorError as error:
+                    if type(error) is not CondorError or not tries_left:
+                        raise
+
+    def _fetch(self, folder: JobFolder, parts: Sequence[str], kept: packs.Shelf, arrived: packs.Shelf) -> None:
+        """`arrived` has the blobs of earlier tries, so each is shorter than the last."""
+        job_id, timeline = folder.run_id, f"{TIMELINE}.jsonl"
+        post.receive(self._head, [f"{job_id}/events/{timeline}", f"{job_id}/indexes"], arrived.path)
+        changes = {part: (arrived.index(part), packs.still_there(kept.index(part), folder.path)) for part in parts}
+        blobs = arrived.lacks(piece for index, known in changes.values() for piece in packs.pieces_of(index, known))
+        post.receive(self._head, [f"{job_id}/blobs/{blob}" for blob in blobs], arrived.blobs)
+        for part, (index, known) in changes.items():
+            if index != known:
+                packs.unpack(index, known, arrived, folder.path)
+                kept.write_index(part, index)
+        if "events" in parts:
+            with (arrived.path / timeline).open("rb") as source, replacing(folder.events / timeline) as target:
+                shutil.copyfileobj(source, target)

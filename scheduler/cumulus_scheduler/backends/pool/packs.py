@@ -15,7 +15,7 @@ import stat
 import tempfile
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -133,29 +133,49 @@ class Shelf:
                 os.link(other.blobs / blob, self.blobs / blob)
         for part, index in indexes.items():
             self.write_index(part, index)
-        self.prune()
+        self.keep_only(blobs_of(indexes[part]) if part in indexes else self._named(part) for part in self.parts())
 
-    def prune(self) -> None:
-        """Delete the blobs that no index names."""
-        needed = [_blobs_named(self, part, zlib.crc32((self.indexes / part).read_bytes())) for part in self.parts()]
-        for blob in {path.name for path in self.blobs.iterdir()}.difference(*needed):
+    def keep_only(self, blobs: Iterable[set[str]]) -> None:
+        for blob in {path.name for path in self.blobs.iterdir()}.difference(*blobs):
             (self.blobs / blob).unlink()
 
+    def lacks(self, pieces: Iterable[Piece]) -> list[str]:
+        """The blobs that it does not have in full. The smallest come first, since they are the soonest replaced."""
+        sizes = {path.name: path.stat().st_size for path in self.blobs.iterdir()}
+        ends = sorted((piece.start + piece.size, piece.blob) for piece in pieces)
+        return list(dict.fromkeys(blob for end, blob in ends if sizes.get(blob, -1) < end))
 
-@lru_cache(maxsize=4096)
-def _blobs_named(shelf: Shelf, part: str, checksum: int) -> set[str]:
-    """The index of a large project would otherwise be parsed again for each line of its log."""
-    return blobs_of(shelf.index(part))
+    def _named(self, part: str) -> set[str]:
+        """The index of a large project would otherwise be parsed again for each line of its log."""
+        last, checksum = _last_named(self, part), zlib.crc32((self.indexes / part).read_bytes())
+        if checksum not in last:
+            last.clear()
+            last[checksum] = blobs_of(self.index(part))
+        return last[checksum]
 
 
-def blobs_of(index: Index, known: Index | None = None) -> set[str]:
+@lru_cache(maxsize=1024)
+def _last_named(shelf: Shelf, part: str) -> dict[int, set[str]]:
+    return {}
+
+
+def pieces_of(index: Index, known: Index) -> list[Piece]:
     """Those that it takes to get from `known` to `index`."""
-    return {piece.blob for name, entry in index.items() for piece in entry.pieces[_shared(entry, known or {}, name) :]}
+    return [piece for name, entry in index.items() for piece in entry.pieces[_shared(entry, known, name) :]]
+
+
+def blobs_of(index: Index) -> set[str]:
+    return {piece.blob for entry in index.values() for piece in entry.pieces}
 
 
 def common(one: Index, other: Index) -> Index:
-    """What holds in both states. A file in which they differ has an entry that describes no file."""
-    return {name: one[name] if one.get(name) == other.get(name) else PackedFile(0) for name in one | other}
+    """What holds in both states. A file in which they differ has no mode, and only the pieces that both begin with."""
+
+    def agreed(name: str) -> PackedFile:
+        entry = one.get(name, PackedFile(0))
+        return entry if entry == other.get(name) else PackedFile(0, pieces=entry.pieces[: _shared(entry, other, name)])
+
+    return {name: agreed(name) for name in one | other}
 
 
 def list_part(root: Path, part: str) -> Listing:
@@ -187,7 +207,7 @@ def pack(root: Path, look: Callable[[], Listing], earlier: Index, shelf: Shelf) 
                 with links[name].open("rb") as stream:
                     kept = _unchanged(stream, before)
                     # Half of a file that is being written anew must not take the place of its last whole state.
-                    may_tear = kept != before and not name.startswith("logs/")
+                    may_tear = kept != before and earlier[name].mode and not name.startswith("logs/")
                     pieces = (
                         None
                         if may_tear and _is_written(stream)
@@ -275,7 +295,7 @@ def _hold(root: Path, look: Callable[[], Listing], earlier: Index, held: Path) -
     kept = {
         name: links[name].lstat() if name in links else status
         for name, status in listing.items()
-        if name in links or stat.S_ISDIR(status.st_mode) or name in earlier
+        if name in links or stat.S_ISDIR(status.st_mode) or (name in earlier and earlier[name].mode)
     }
     return kept, links
 

@@ -1,13 +1,15 @@
 import random
 import time
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
 from cumulus import InputError
 from cumulus.units import GIB
+from cumulus_scheduler.backends.local.queue import Queue
 from cumulus_scheduler.backends.pool.head.decisions import decide
-from cumulus_scheduler.backends.pool.head.machines import Workstation
+from cumulus_scheduler.backends.pool.head.machines import Machines, Workstation
 from cumulus_scheduler.backends.pool.offer import Offer
 from cumulus_scheduler.backends.pool.options import PoolSettings
 from cumulus_scheduler.jobs.reports import GpuReport
@@ -139,3 +141,20 @@ def test_the_hours_of_a_worker(hours, moment, lends):
 def test_hours_that_cannot_be_read_are_refused(period):
     with pytest.raises(InputError, match="is not a period"):
         PoolSettings.validated({"pool_hours": [period]}, "setting")
+
+
+def test_silence_counts_only_while_the_head_has_kept_listening(home, monkeypatch):
+    def at(seconds):
+        monkeypatch.setattr("cumulus_scheduler.backends.pool.head.machines.time", SimpleNamespace(time=lambda: seconds))
+
+    with Queue(home.create()) as queue:
+        at(0)
+        machines = Machines(queue)
+        for seconds in (10, 20, 30):
+            at(seconds)
+            machines.update([], [])
+            assert machines.has_listened(25) == (seconds == 30)
+        at(200)
+        assert not machines.has_listened(25)
+        machines.update([], [])
+        assert not machines.has_listened(25)

@@ -1,6 +1,7 @@
 """What works on one machine, in a pool. The contract suite has the rest."""
 
 import os
+import shutil
 
 import pytest
 
@@ -106,6 +107,7 @@ def test_an_evicted_job_becomes_one_mlflow_run_without_being_asked_for(member, m
     until(outbox.follower_lock(member.client.folder(job_id)).is_held, "the shipper to be told to stay")
     pool.command(pool.worker, "pause")
     member.wait_until(job_id, lambda job: job.status == "pending")
+    until(lambda: not any((pool.worker.path / "execute").iterdir()), "HTCondor to let go of the attempt")
     pool.command(pool.worker, "resume")
 
     until(lambda: [run.info.status for run in runs(member.home)[1]] == ["FINISHED"], timeout=180)
@@ -167,8 +169,9 @@ def test_the_head_drains_a_worker_and_a_stopped_one_comes_back(member):
     keeper.undrain()
     member.wait_for_output(job_id, "started", count=2)
 
-    (pool.worker.path / "execute" / "dir_1").mkdir()  # As HTCondor keeps that of an attempt whose end it missed.
+    (stale := pool.worker.path / "execute" / "dir_1").mkdir()  # As of an attempt whose end HTCondor has missed.
     pool.command(pool.worker, "stop")
+    shutil.rmtree(stale, ignore_errors=True)
     member.wait_until(job_id, lambda job: job.evictions == 2)
     pool.command(pool.worker, "start")
 

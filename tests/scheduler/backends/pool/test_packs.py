@@ -7,7 +7,7 @@ import pytest
 
 from cumulus.errors import CumulusError
 from cumulus_scheduler.backends.pool import packs
-from cumulus_scheduler.backends.pool.packs import PackedFile, Shelf
+from cumulus_scheduler.backends.pool.packs import PackedFile, Piece, Shelf
 
 
 class Journey:
@@ -34,8 +34,8 @@ class Journey:
         """With only the blobs that it would download."""
         index, known = self.head.index("work"), packs.still_there(self.known, self.copy)
         shutil.rmtree(folder := self.source.with_name("arrived"), ignore_errors=True)
-        for blob in packs.blobs_of(index, known):
-            shutil.copy(self.head.blobs / blob, Shelf(folder).create().blobs)
+        for blob in Shelf(folder).create().lacks(packs.pieces_of(index, known)):
+            shutil.copy(self.head.blobs / blob, Shelf(folder).blobs)
         packs.unpack(index, known, Shelf(folder), self.copy)
         self.known = index
 
@@ -112,6 +112,30 @@ def test_a_growing_file_is_not_sent_whole_again_and_stays_the_same_file_for_its_
 
     assert sent <= 640 * 4
     assert len(journey.sent["work/log"].pieces) == 2
+
+
+@pytest.mark.parametrize("has_arrived", [True, False])
+def test_a_letter_in_doubt_does_not_have_a_growing_file_sent_whole_again(tmp_path, has_arrived):
+    journey, log = Journey(tmp_path), tmp_path / "source" / "work" / "log"
+    log.write_bytes(b"first\n" * 10_000)
+    journey.send()
+    log.write_bytes(log.read_bytes() + b"second\n")
+    letter = journey.letter()
+    if has_arrived:
+        journey.head.take(letter)
+    journey.sent = packs.common(journey.sent, letter.index("work"))
+
+    assert journey.send() == len(b"second\n")
+    journey.fetch()
+    assert picture(journey.copy) == picture(journey.source)
+
+
+def test_a_fetch_that_was_cut_short_goes_on_with_what_it_lacks_and_with_the_smallest_first(tmp_path):
+    shelf, sizes = Shelf(tmp_path).create(), {"missing": 90, "whole": 50, "half": 40, "newest": 3}
+    (shelf.blobs / "whole").write_bytes(bytes(50))
+    (shelf.blobs / "half").write_bytes(bytes(20))
+
+    assert shelf.lacks(Piece(blob, 0, size, "") for blob, size in sizes.items()) == ["newest", "half", "missing"]
 
 
 def test_a_checkpoint_that_is_replaced_while_it_is_listed_gives_the_new_one_whole(tmp_path):

@@ -91,17 +91,17 @@ class PinnedAttempts:
     def settle(self, ads: Sequence[Ad], machines: Machines, lost_seconds: float) -> list[int]:
         """Move on each job whose attempt is over, and stop those that must. Returns the HTCondor jobs to remove."""
         unclaimed, workers = {ad["CumulusAttempt"]: ad for ad in ads}, machines.workers
-        if time.time() - machines.listening_since < lost_seconds:
-            lost_seconds = math.inf
         for row in self._queue.running_rows():
             job_id, attempt = row["job_id"], row["attempt"]
             ad, worker = unclaimed.get(f"{job_id}.{attempt}"), workers.get(decode_share(row["share"]).node)
-            if exit := self._files(job_id, attempt).exit() or _without_word(row, ad, worker, lost_seconds):
+            patience = lost_seconds if machines.has_listened(lost_seconds) else math.inf
+            if exit := self._files(job_id, attempt).exit() or _without_word(row, ad, worker, patience):
                 self._conclude(row, self._blaming(worker, row, exit, machines) if worker else exit, worker, workers)
                 continue
             assert ad is not None
             del unclaimed[ad["CumulusAttempt"]]
-            if row["stop"] and ad["ClusterId"] not in self._vacated:
+            # A closed worker vacates its jobs itself. Asked a second time, HTCondor stalls for the rest of the lease.
+            if row["stop"] and worker and not worker.offer.closed and ad["ClusterId"] not in self._vacated:
                 with suppress(CondorError):  # It has just ended, or else the next pass tries again.
                     self._condor.act("condor_vacate_job", [ad["ClusterId"]])
                     self._vacated.add(ad["ClusterId"])

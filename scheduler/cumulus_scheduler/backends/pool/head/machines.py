@@ -78,8 +78,11 @@ class Machines:
             for name, text in self._stored.items()
         }
         self.without_images: frozenset[str] = frozenset()
-        self._updated_at = self.listening_since = time.time()
-        """A worker is not to blame for a time in which the head was asleep, or its collector down."""
+        self._updated_at = self._listening_since = time.time()
+
+    def has_listened(self, seconds: float) -> bool:
+        """A worker is not to blame for a time in which the head was asleep or busy, or its collector down."""
+        return time.time() - self._updated_at <= SILENT_SECONDS and time.time() - self._listening_since >= seconds
 
     def rest(self, name: str, seconds: float, why: str) -> None:
         self.workers[name] = replace(self.workers[name], rest=(time.time() + seconds, why))
@@ -87,7 +90,7 @@ class Machines:
     def update(self, ads: Sequence[Ad], invited: Collection[str]) -> None:
         workers, stored = dict(self.workers), dict(self._stored)
         if time.time() - self._updated_at > SILENT_SECONDS:
-            self.listening_since = time.time()
+            self._listening_since = time.time()
         self._updated_at = time.time()
         for ad in ads:
             kind, name = named(ad.get("AuthenticatedIdentity", ""))

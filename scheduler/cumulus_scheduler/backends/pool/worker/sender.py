@@ -14,7 +14,7 @@ from cumulus_scheduler.backends.pool.condor import CondorError, Head
 from cumulus_scheduler.jobs.attempts import Exit
 from cumulus_scheduler.jobs.folder import JobFolder
 
-_PAUSE_SECONDS = 2.0
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 30.0
 _ASKING_SECONDS = 30.0
 _LAST_TRIES = 10
 
@@ -36,9 +36,11 @@ class Sender:
     def follow(self, stop: threading.Event) -> None:
         pause = 0.5
         while not (stop.wait(pause) or self.is_given_up):
+            began = time.thread_time()
             with suppress(CondorError, OSError):
                 self._ask_and_send(None)
-            pause = _PAUSE_SECONDS
+            # A file that has grown is read again from its start, so large ones are looked at less often.
+            pause = min(max(_PAUSE_SECONDS, 4 * (time.thread_time() - began)), _LONGEST_PAUSE_SECONDS)
 
     def finish(self, exit: Exit) -> None:
         """It waits for a head that is down, until HTCondor ends this process. A full disk here it does not wait for."""
@@ -74,7 +76,7 @@ class Sender:
             return
         for part, index in due.items():
             letter.write_index(part, index)
-        letter.prune()
+        letter.keep_only(map(packs.blobs_of, due.values()))
         if exit and exit.kind in ("succeeded", "preempted") and self._problems:
             exit = replace(exit, kind="failed", message=f"{exit.message}, but {next(iter(self._problems.values()))}")
         self._number += 1
@@ -98,7 +100,7 @@ class Sender:
             if part not in self._problems:
                 self._problems[part] = f"its {part} could not be sent to the head: {error}"
                 self._events.note(self._problems[part])
-            if packs.PackedFile(0) in sent.values():  # What the head has of it is in doubt.
+            if not all(entry.mode for entry in sent.values()):  # What the head has of it is in doubt.
                 raise
             return sent
         self._problems.pop(part, None)
