@@ -68,7 +68,7 @@ class Chaos:
         self._counts["left_running"] = len(processes_of(self._client.home, INSIDE_CUMULUS_JOB="1"))
         self._counts["wrong_in_mlflow"] = self._count_wrong_runs()
         return {
-            "jobs": Counter(mix),
+            "jobs": Counter(kind for kind, _ in self._jobs.values()),
             "requeued for memory": sum(map(self._times_out_of_memory, self._jobs)),
             "attempts": sum(self._client.get_job(job_id).attempt for job_id in self._jobs),
             "faults": {**self._struck, "all": self._struck.total()},
@@ -103,12 +103,13 @@ class Chaos:
         return self._client.get_results(job_id, file="result.txt").read_text()
 
     def _storm(self, plans: list[tuple[str, int]], faults: int) -> None:
-        """Faults keep a little ahead of the jobs that have ended, so that the last one finds something to strike."""
+        """Faults keep a little ahead of the jobs that have ended. The jobs come round again until all have struck."""
         weights, last_progress = self._faults.weights, time.monotonic()
         while time.monotonic() - last_progress < _PATIENCE_SECONDS:
             unfinished = len(self._client.list_jobs(ended_since=time.time()))
-            if len(self._jobs) < len(plans) and unfinished < _UNFINISHED_AT_ONCE:
-                plan, last_progress = plans[len(self._jobs)], time.monotonic()
+            needs_more = len(self._jobs) < len(plans) or self._struck.total() < faults
+            if needs_more and unfinished < _UNFINISHED_AT_ONCE:
+                plan, last_progress = plans[len(self._jobs) % len(plans)], time.monotonic()
                 self._jobs[self._submit(*plan)] = plan
                 continue
             if not unfinished:
@@ -158,7 +159,7 @@ class Chaos:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=200, help="more are added if the faults need them")
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kind", action="append", choices=_KINDS, help="only these kinds of job")
@@ -175,7 +176,7 @@ def main() -> None:
         os.environ.update(MLFLOW_TRACKING_URI=server.uri, CUMULUS_AUTO_SYNC="1")
         try:
             with scratch_home("") as home:
-                size = f"size={64 + 4 * options.jobs}m,mode=700"
+                size = f"size={64 + 4 * max(options.jobs, options.faults // 2)}m,mode=700"
                 subprocess.run(["mount", "-t", "tmpfs", "-o", size, "chaos", home.root], check=True)
                 try:
                     home.settings.write_text(settings())
