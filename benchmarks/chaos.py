@@ -132,6 +132,8 @@ class Chaos:
         if job.status == "succeeded":
             result = self._client.get_results(job_id).files.get("result.txt")
             outcome = "same_result" if result and result.read_text() == expected else "wrong_result"
+            if self._jobs[job_id][0] == "out of memory" and not self._times_out_of_memory(job_id):
+                outcome = "wrong_cause"
         elif job.status == "failed":
             is_true = _BUG in job.reason if expected is None else "times in a row" in job.reason
             outcome = ("failed_of_its_bug" if expected is None else "gave_up") if is_true else "wrong_cause"

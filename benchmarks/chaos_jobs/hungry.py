@@ -17,7 +17,8 @@ if __name__ == "__main__":
     share = int(os.environ["CUMULUS_VRAM_LIMIT_BYTES"] or gpu.usable_bytes)
     own = ledger / f"machine-{os.environ['CUMULUS_JOB_ID']}-{os.environ['CUMULUS_ATTEMPT']}"
     outside = {name: os.environ[name] for name in ("PATH", "HOME", "CUMULUS_HOME", "CUMULUS_JOB_ID")}
-    environment = StandInMachine(gpu=gpu, gpu_count=1, capacity_bytes=share).environment(outside, own, ledger / "cache")
+    machine = StandInMachine(gpu=gpu, capacity_bytes=share, computes=True)
+    environment = machine.environment(outside, own, ledger / "cache")
     if status := subprocess.call([os.environ["CUDA_PYTHON"], "-c", ALLOCATES], env=environment):
         os.kill(os.getpid(), -status) if status < 0 else sys.exit(status)
     Path("result.txt").write_text(sys.argv[1])
