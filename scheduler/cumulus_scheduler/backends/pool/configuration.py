@@ -76,6 +76,8 @@ def write_configuration(role: Role, revoked: Iterable[str] = ()) -> Path:
         "MASTER_NEW_BINARY_RESTART": "NEVER",
         "MASTER_BACKOFF_CONSTANT": 1,
         "MASTER_BACKOFF_CEILING": 20,
+        # AES does not work over UDP, and a daemon whose signs of life do not arrive is killed after an hour.
+        "WANT_UDP_COMMAND_SOCKET": "false",
         "TCP_KEEPALIVE_INTERVAL": 10,
         "STARTER_HANDLES_ALIVES": "false",
         **(_for_head(role, revoked) if role.kind == "head" else _for_worker(role)),
@@ -141,8 +143,6 @@ def _for_worker(role: Role) -> Mapping[str, object]:
     return {
         "DAEMON_LIST": "MASTER, STARTD",
         "USE_SHARED_PORT": "false",
-        # AES does not work over UDP, and a daemon whose signs of life do not arrive is killed after an hour.
-        "WANT_UDP_COMMAND_SOCKET": "false",
         "STARTD_NAME": f"{role.terms().name}@pool",
         "MASTER_NAME": f"{role.terms().name}@pool",
         "CCB_ADDRESS": "$(COLLECTOR_HOST)",

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 
@@ -179,17 +180,21 @@ def test_the_head_drains_a_worker_and_a_stopped_one_comes_back(member):
     member.dismiss(job_id)
 
 
-def test_a_job_outlasts_the_time_after_which_htcondor_takes_a_silent_daemon_to_hang(member):
+def test_a_job_outlasts_the_time_after_which_htcondor_takes_a_silent_daemon_to_hang(member, request):
+    of_head = member.pool.head.path / "condor_config"
+    request.addfinalizer(partial(of_head.write_text, of_head.read_text()))
+    of_head.write_text(f"{of_head.read_text()}SHADOW_NOT_RESPONDING_TIMEOUT = 15\n")
     with member.pool.further_worker("patient", "simulated_gpus = [48]") as worker:
         with (worker.path / "condor_config").open("a") as settings:
             settings.write("NOT_RESPONDING_TIMEOUT = 15\n")
         (startd,) = (each for each in Daemons(worker).master().children() if each.name() == "condor_startd")
         startd.kill()  # Its successor reads that.
 
-        job_id = member.submit("import time; print('started', flush=True); time.sleep(20)", vram_gb=40)
+        job_id = member.submit("import time; print('started', flush=True); time.sleep(25)", vram_gb=40)
         member.wait_until(job_id, lambda job: job.status.is_final or member.output(job_id).count("started") > 1)
 
     assert member.output(job_id).count("started") == 1
+    assert "failed to send DC_CHILDALIVE" not in (member.pool.head.logs / "ShadowLog").read_text()
 
 
 def test_a_broken_worker_does_not_swallow_jobs(member):
