@@ -114,6 +114,7 @@ class CheckpointStore:
         self.location = Location.parse("checkpoint folder", url)
         self.attempt, self.keep = attempt, keep
         self._damaged: set[str] = set()
+        self._spared: set[str] = set()
 
     def claim(self) -> None:
         """Prove that the store can be written before there is work to lose, and shut earlier attempts out."""
@@ -204,6 +205,10 @@ class CheckpointStore:
         """Another store object chose it as `latest`. Any newer ones are damaged, and do not count as kept."""
         self._damaged.update(name for name in self._names() if _order(name) > _order(checkpoint.location.name))
 
+    def spare(self, checkpoint: Checkpoint) -> None:
+        """No save through this object removes it."""
+        self._spared.add(checkpoint.location.name)
+
     def _names(self) -> list[str]:
         return sorted(filter(_NAME.fullmatch, self.location.names()), key=_order, reverse=True)
 
@@ -227,7 +232,7 @@ class CheckpointStore:
     def _prune(self, newest: str) -> None:
         kept = 1
         for name in self._names():
-            if _order(name) >= _order(newest):
+            if _order(name) >= _order(newest) or name in self._spared:
                 continue
             checkpoint = self._read_manifest(name)
             if checkpoint is not None and checkpoint.pinned:

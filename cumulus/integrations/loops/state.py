@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from cumulus.errors import InputError
-from cumulus.process.ranks import launch_id
+from cumulus.process.ranks import launch_id, world_size
 from cumulus.runs.attempt import Attempt
 from cumulus.storage import snapshot
 
@@ -33,6 +33,8 @@ class State(MutableMapping[str, Any]):
         # A rank that starts late must not take what rank 0 has just saved for the state to resume from.
         self._launch = f"{attempt.number} {launch_id()} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         self.resumed_from = self._store.latest(lambda saved: is_writer or saved.metadata.get("launch") != self._launch)
+        if self.resumed_from is not None and world_size() > 1:
+            self._store.spare(self.resumed_from)  # Another rank may come for it many saves later.
         # Each change makes a new dictionary, so the saving thread needs no lock to see a consistent one.
         self._values: dict[str, Any] | None = None
         self._saved: dict[str, Any] | None = None

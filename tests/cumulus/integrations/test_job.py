@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from cumulus import CumulusError, CumulusJob, InputError
+from cumulus.integrations.loops.state import State
+from cumulus.runs.attempt import Attempt
+from cumulus.storage.checkpoints import CheckpointStore
 from cumulus.storage.run_folder import RunFolder
 from cumulus.tracking.events import read_events
 from waiting import until
@@ -168,6 +171,30 @@ def test_ranks_stuck_in_a_collective_all_exit_after_rank_zero_has_saved(warm, wr
     for rank in launch():
         assert rank.wait() == 0
         assert "start 8" in rank.output
+
+
+def test_a_late_rank_resumes_from_the_same_state_however_often_the_first_has_saved_since(tmp_path, monkeypatch):
+    def state(attempt, rank):
+        where = Attempt(folder=RunFolder(tmp_path), number=attempt, checkpoint_url=str(tmp_path / "checkpoints"))
+        return State(where, "loop-1", is_writer=rank == 0)
+
+    def save(state, epochs):
+        for epoch in epochs:
+            state["epoch"] = epoch
+            state.save()
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    save(state(1, 0), [1, 2])
+    slow_to_read = state(2, 1)
+    save(state(2, 0), [3, 4, 5])
+
+    assert slow_to_read.checkpoint() == state(2, 1).checkpoint() == {"epoch": 2}
+    save(state(3, 0), [6, 7])
+    assert [saved.metadata["epoch"] for saved in CheckpointStore(f"{tmp_path}/checkpoints/loop-1").committed()] == [
+        7,
+        6,
+        5,
+    ]
 
 
 def test_a_pool_that_ends_its_workers_is_not_a_preemption(warm, write):
