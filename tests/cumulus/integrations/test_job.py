@@ -190,11 +190,8 @@ def test_a_late_rank_resumes_from_the_same_state_however_often_the_first_has_sav
 
     assert slow_to_read.checkpoint() == state(2, 1).checkpoint() == {"epoch": 2}
     save(state(3, 0), [6, 7])
-    assert [saved.metadata["epoch"] for saved in CheckpointStore(f"{tmp_path}/checkpoints/loop-1").committed()] == [
-        7,
-        6,
-        5,
-    ]
+    kept = CheckpointStore(f"{tmp_path}/checkpoints/loop-1").committed()
+    assert [saved.metadata["epoch"] for saved in kept] == [7, 6, 5]
 
 
 def test_a_pool_that_ends_its_workers_is_not_a_preemption(warm, write):
