@@ -65,7 +65,8 @@ def _arguments(job: Path) -> list[str]:
     """The same on every machine, though each has Python, the account's home and perhaps the job in another place."""
     words = [word.replace(f"{job}/", "") for word in sys.argv if not _OF_ONE_RANK.match(word)]
     words[:1] = [_INSTALLED.sub("", program) for program in words[:1]]
-    return [word.replace(f"{Path.home()}/", "~/") for word in words]
+    home = Path(os.environ.get("HOME", "~"))  # A container's user may have none.
+    return [word.replace(f"{home}/", "~/") for word in words]
 
 
 def _replaces_another(folder: Path, attempt: int) -> bool:
