@@ -17,7 +17,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
@@ -56,6 +56,11 @@ class PackedFile(NamedTuple):
     def size(self) -> int:
         return sum(piece.size for piece in self.pieces)
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether only its pieces are known, and not what else the file holds or whether it is still there."""
+        return self.mode == _IN_DOUBT.mode
+
     def describes(self, status: os.stat_result) -> bool:
         if stat.S_ISDIR(self.mode):
             return stat.S_ISDIR(status.st_mode)
@@ -63,6 +68,7 @@ class PackedFile(NamedTuple):
         return (self.mode, self.mtime_ns) == (status.st_mode, status.st_mtime_ns) and is_as_long
 
 
+_IN_DOUBT = PackedFile(mode=0)
 Index = dict[str, PackedFile]
 """By path from the job's folder."""
 Listing = dict[str, os.stat_result]
@@ -126,14 +132,15 @@ class Shelf:
         """Its parts replace ours. Blobs are linked, and reach the disk before an index names them."""
         self.create()
         indexes = {part: other.index(part) for part in other.parts()}
-        for blob in {blob for index in indexes.values() for blob in blobs_of(index)}:
+        named = {part: blobs_of(index) for part, index in indexes.items()}
+        for blob in set().union(*named.values()):
             if not (self.blobs / blob).exists():
                 with (other.blobs / blob).open("rb") as stream:
                     os.fsync(stream.fileno())
                 os.link(other.blobs / blob, self.blobs / blob)
         for part, index in indexes.items():
             self.write_index(part, index)
-        self.keep_only(blobs_of(indexes[part]) if part in indexes else self._named(part) for part in self.parts())
+        self.keep_only(named[part] if part in named else self._named(part) for part in self.parts())
 
     def keep_only(self, blobs: Iterable[set[str]]) -> None:
         for blob in {path.name for path in self.blobs.iterdir()}.difference(*blobs):
@@ -147,16 +154,22 @@ class Shelf:
 
     def _named(self, part: str) -> set[str]:
         """The index of a large project would otherwise be parsed again for each line of its log."""
-        last, checksum = _last_named(self, part), zlib.crc32((self.indexes / part).read_bytes())
-        if checksum not in last:
-            last.clear()
-            last[checksum] = blobs_of(self.index(part))
-        return last[checksum]
+        last, checksum = _last_reading(self, part), zlib.crc32((self.indexes / part).read_bytes())
+        if last.checksum != checksum:
+            last.blobs, last.checksum = blobs_of(self.index(part)), checksum
+        return last.blobs
+
+
+@dataclass
+class _Reading:
+    checksum: int | None = None
+    blobs: set[str] = field(default_factory=set)
 
 
 @lru_cache(maxsize=1024)
-def _last_named(shelf: Shelf, part: str) -> dict[int, set[str]]:
-    return {}
+def _last_reading(shelf: Shelf, part: str) -> _Reading:
+    """One for each part, to be overwritten. Cached by checksum, every outdated reading would stay in memory too."""
+    return _Reading()
 
 
 def pieces_of(index: Index, known: Index) -> list[Piece]:
@@ -169,11 +182,12 @@ def blobs_of(index: Index) -> set[str]:
 
 
 def common(one: Index, other: Index) -> Index:
-    """What holds in both states. A file in which they differ has no mode, and only the pieces that both begin with."""
+    """What holds in both states. A file in which they differ is in doubt, with the pieces that both begin with."""
 
     def agreed(name: str) -> PackedFile:
-        entry = one.get(name, PackedFile(0))
-        return entry if entry == other.get(name) else PackedFile(0, pieces=entry.pieces[: _shared(entry, other, name)])
+        if (entry := one.get(name, _IN_DOUBT)) == other.get(name):
+            return entry
+        return _IN_DOUBT._replace(pieces=entry.pieces[: _shared(entry, other, name)])
 
     return {name: agreed(name) for name in one | other}
 
@@ -207,7 +221,7 @@ def pack(root: Path, look: Callable[[], Listing], earlier: Index, shelf: Shelf) 
                 with links[name].open("rb") as stream:
                     kept = _unchanged(stream, before)
                     # Half of a file that is being written anew must not take the place of its last whole state.
-                    may_tear = kept != before and earlier[name].mode and not name.startswith("logs/")
+                    may_tear = kept != before and not earlier[name].is_in_doubt and not name.startswith("logs/")
                     pieces = (
                         None
                         if may_tear and _is_written(stream)
@@ -251,7 +265,7 @@ def still_there(known: Index, root: Path) -> Index:
             status = (root / name).lstat()
             if entry.describes(status):
                 return entry
-        return PackedFile(0)
+        return _IN_DOUBT
 
     return {name: checked(name, entry) for name, entry in known.items()}
 
@@ -295,7 +309,7 @@ def _hold(root: Path, look: Callable[[], Listing], earlier: Index, held: Path) -
     kept = {
         name: links[name].lstat() if name in links else status
         for name, status in listing.items()
-        if name in links or stat.S_ISDIR(status.st_mode) or (name in earlier and earlier[name].mode)
+        if name in links or stat.S_ISDIR(status.st_mode) or not earlier.get(name, _IN_DOUBT).is_in_doubt
     }
     return kept, links
 

@@ -71,7 +71,10 @@ class Store:
     def clear_stage(self, job_id: str, attempt: int) -> None:
         """The folder stays. Without it HTCondor fails to end the attempt, and waits for hours to try again."""
         for path in self.stage(job_id, attempt).glob("*"):
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
 
     def forget(self, job_ids: Sequence[str]) -> None:
         """All tasks of an array go together."""

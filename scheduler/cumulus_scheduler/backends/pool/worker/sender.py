@@ -100,7 +100,7 @@ class Sender:
             if part not in self._problems:
                 self._problems[part] = f"its {part} could not be sent to the head: {error}"
                 self._events.note(self._problems[part])
-            if not all(entry.mode for entry in sent.values()):  # What the head has of it is in doubt.
+            if any(entry.is_in_doubt for entry in sent.values()):
                 raise
             return sent
         self._problems.pop(part, None)
