@@ -27,15 +27,15 @@ logger = logging.getLogger("cumulus")
 
 def ship(home: Home, folder: RunFolder) -> bool:
     """Send what MLflow lacks of this run. Returns whether there was anything."""
-    mlflow_store.configure()
-    from cumulus.tracking.shipment import Shipment
-
     if (destination := Destination.load(folder)) is None:
         return False
     with ProcessLock(folder.path / "shipping.lock"):
         if not has_news(folder):
             return False
         record_kill(folder)
+        mlflow_store.configure()
+        from cumulus.tracking.shipment import Shipment
+
         with _only_access_of(destination):
             Shipment(mlflow_store.open_client(home, destination.uri), home, folder, destination).send()
     return True

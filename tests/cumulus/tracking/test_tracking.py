@@ -195,6 +195,20 @@ def test_a_compute_node_leaves_sqlite_to_the_login_node(home, folder):
     assert any(outbox.outbox(home).iterdir())
 
 
+def test_a_shipper_that_finds_no_news_does_not_load_mlflow(home, folder):
+    """On Slurm one starts at each look at the queue, on a login node."""
+    EventLog(folder).note("hello")
+    ship(home, folder)
+    outbox.request(home, folder, start=False)
+
+    shipper = [sys.executable, "-X", "importtime", "-m", "cumulus.tracking.shipper"]
+    imports = subprocess.run(shipper, check=True, capture_output=True, text=True).stderr.split()
+
+    assert not any(outbox.outbox(home).iterdir())
+    assert "cumulus.tracking.progress" in imports
+    assert "mlflow" not in imports
+
+
 def test_what_mlflow_would_refuse_does_not_keep_a_run_from_finishing(home, folder):
     for path in (folder.artifacts / "..odd/a.txt", folder.artifacts / "logs", folder.logs / "rank-0.log"):
         path.parent.mkdir(parents=True, exist_ok=True)

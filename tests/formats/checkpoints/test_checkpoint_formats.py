@@ -1,6 +1,6 @@
 """Runs that `counting.py` left after three steps, in version 1 of each format, still resume.
 
-Two ranks wrote the sharded one.
+Two ranks wrote the sharded one. The manifest in `with-marks` also says what its fit is known by.
 """
 
 import json
@@ -35,6 +35,13 @@ def test_an_interrupted_run_is_found_and_finished(warm, tmp_path, strategy, left
     new = str(int(digits(store) - before * 10**left))
     assert before > 100
     assert len(new) == len(set(new)) == left
+
+
+def test_a_fit_is_still_known_by_the_marks_that_were_stored(warm, tmp_path):
+    folder = shutil.copytree(HERE / "with-marks", tmp_path / "marked")
+    output = warm.run(HERE / "counting.py", "auto", cwd=folder).output
+    assert "Resuming at epoch 0, batch 3" in output
+    assert "not exact" not in output
 
 
 def test_the_records_in_the_runs_folder_are_read(warm, home):
