@@ -64,11 +64,13 @@ class Model(pl.LightningModule):
         super().__init__()
         self.layers = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
         self.features, self.between = torch.ones(width), between
+        self.before_step: Callable[[], object] = lambda: None
         self.starts: list[float] = []
         self.ends: list[float] = []
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.starts.append(time.perf_counter())
+        self.before_step()
 
     def training_step(self, batch: Any) -> Any:
         return self.layers(self.features).sum()
@@ -156,27 +158,44 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _periodic_saves() -> Figures:
-    copies: list[torch.Tensor] = []
-    plain_seconds: list[float] = []
-    resident: list[int] = []
+class _SavingRam:
+    """The peak of what the saves add. Steps are left out, since they fragment the heap without any callback too."""
 
-    def between(_: int) -> None:
-        """Each save comes right after a plain copy: the first into new memory, the others into the same again."""
-        # In real use saves are minutes apart, so the last write is long over.
+    def __init__(self) -> None:
+        self.peak_bytes = 0
+        self._kept_bytes, self._resident_before = 0, 0
+
+    def save_begins(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")  # The kernel forgets the peak so far.
+        self._resident_before = psutil.Process().memory_info().rss
+
+    def wait_for_save(self) -> None:
         for thread in threading.enumerate():
             if thread.name == "cumulus checkpoint":
                 thread.join()
+        if self._resident_before:
+            added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self._resident_before
+            self.peak_bytes = max(self.peak_bytes, self._kept_bytes + added)
+            self._kept_bytes += psutil.Process().memory_info().rss - self._resident_before
+
+
+def _periodic_saves() -> Figures:
+    copies: list[torch.Tensor] = []
+    plain_seconds: list[float] = []
+    ram = _SavingRam()
+
+    def between(_: int) -> None:
+        """Each save comes right after a plain copy: the first into new memory, the others into the same again."""
         state = _state(model)
         if copies:
             plain_seconds.append(_seconds(lambda: list(map(torch.Tensor.copy_, copies, state))))
         else:
             plain_seconds.append(_seconds(lambda: copies.extend(tensor.clone() for tensor in state)))
-        resident.append(psutil.Process().memory_info().rss)
+        ram.save_begins()
 
     model = Model(_WIDTH, _LAYERS, between)
+    model.before_step = ram.wait_for_save  # In real use saves are minutes apart, so the last write is long over.
     fit(model, CumulusCallback(every_n_steps=1, keep_last=1), max_steps=_REPEATS + 2)
-    extra_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident[0]
     stalls = [start - end for end, start in zip(model.ends, model.starts[1:], strict=False)]
     return {
         "parameters": sum(value.numel() for value in model.parameters()),
@@ -184,7 +203,7 @@ def _periodic_saves() -> Figures:
         "first_stall_per_plain_copy": stalls[0] / plain_seconds[0],
         "stall_seconds": statistics.median(stalls[1:]),
         "stall_per_plain_copy": statistics.median(stalls[1:]) / statistics.median(plain_seconds[1:]),
-        "extra_ram_in_copies": extra_bytes / sum(tensor.nbytes for tensor in copies),
+        "extra_ram_in_copies": ram.peak_bytes / sum(tensor.nbytes for tensor in copies),
     }
 
 
